@@ -1,0 +1,124 @@
+"""Applying a mask: the one masked multiply, and its gradient."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jdrop import _checks, _sharding
+from jdrop._checks import Flag, Rate
+from jdrop._packed import PackedMask
+
+Scaling = Literal["train", "inference"]
+Mask = PackedMask | Array
+
+
+def working_dtype(dtype: DTypeLike) -> np.dtype:
+    """The real dtype in which to compute on data of `dtype`: float32 at least."""
+    return np.dtype(np.float64 if jnp.finfo(dtype).bits == 64 else np.float32)
+
+
+def unpack_for(mask: Mask, x: Array) -> Array:
+    """The mask as bools, sharded to match `x`."""
+    keep = mask.unpack() if isinstance(mask, PackedMask) else mask
+    return _sharding.reshard(keep, _sharding.explicit(x, keep.shape))
+
+
+def _multiply(mask: Mask, x: Array, scale: Array) -> Array:
+    if jnp.iscomplexobj(x):  # A complex product would turn inf + 0j into NaN.
+        return lax.complex(_multiply(mask, x.real, scale), _multiply(mask, x.imag, scale))
+    # Selecting first clears a dropped NaN, and keeps branches out of the CPU's loop.
+    return (jnp.where(unpack_for(mask, x), x.astype(scale.dtype), 0) * scale).astype(x.dtype)
+
+
+def _forward(mask: Mask, x: Array, scale: Array) -> tuple[Array, tuple[Mask, Array]]:
+    return _multiply(mask, x, scale), (mask, scale)
+
+
+def _backward(saved: tuple[Mask, Array], cotangent: Array) -> tuple[None, Array, None]:
+    mask, scale = saved
+    return None, _multiply(mask, cotangent, scale), None
+
+
+_multiply_with_vjp = jax.custom_vjp(_multiply)
+_multiply_with_vjp.defvjp(_forward, _backward)
+# Ordinary autodiff would save the unpacked mask, which is eight times the size.
+_multiply_with_jvp = jax.checkpoint(_multiply, prevent_cse=False)
+
+
+def masked_multiply(mask: Mask, x: Array, scale: Array, forward_mode: bool) -> Array:
+    """`x * scale` where kept and 0 elsewhere, computed in the dtype of `scale`."""
+    multiply = _multiply_with_jvp if forward_mode else _multiply_with_vjp
+    return multiply(mask, _sharding.vary_like(x, mask, scale), lax.stop_gradient(scale))
+
+
+def nan_unless_valid(rate: Array, value: ArrayLike) -> Array:
+    """`value`, or NaN for a rate that is no probability: a traced one cannot raise."""
+    return jnp.where((rate >= 0) & (rate <= 1), value, np.nan)
+
+
+def kept_scale(
+    rate: Rate, dtype: DTypeLike, deterministic: Flag = False, scaling: Scaling = "train"
+) -> Array:
+    """The factor for kept values of `dtype`."""
+    rate = lax.stop_gradient(jnp.asarray(rate, working_dtype(dtype)))
+    kept = nan_unless_valid(rate, 1 - rate)
+    if scaling == "train":
+        return jnp.where(deterministic, 1, 1 / jnp.where(kept == 0, 1, kept))
+    return jnp.where(deterministic, kept, nan_unless_valid(rate, jnp.ones_like(rate)))
+
+
+@jax.jit(static_argnames=("scaling", "forward_mode"))
+def apply(
+    mask: Mask, x: Array, rate: Rate, deterministic: Flag | None, scaling: Scaling, forward_mode: bool
+) -> Array:
+    """`apply_mask` on checked arguments. A flag of `None` is False, known at compile time."""
+    if deterministic is None:
+        deterministic = False
+    else:
+        everything = jnp.where(deterministic, np.uint32(2**32 - 1), np.uint32(0))
+        mask = jax.tree.map(lambda bits: bits | everything.astype(bits.dtype), mask)
+    scale = kept_scale(rate, x.dtype, deterministic, scaling)
+    return masked_multiply(mask, x, scale, forward_mode)
+
+
+def apply_mask(
+    mask: PackedMask | ArrayLike,
+    x: ArrayLike,
+    rate: ArrayLike,
+    *,
+    deterministic: ArrayLike = False,
+    scaling: Scaling = "train",
+    forward_mode: bool = False,
+) -> Array:
+    """Drops and scales `x` under a given mask, exactly as `dropout` does.
+
+    Args:
+        mask: A `PackedMask` or a bool array, True where kept, that broadcasts to `x`.
+            The backward pass saves it as given, so pack it to save memory.
+        x: Floating-point or complex data.
+        rate: The rate at which the mask was drawn. It sets the scale.
+        deterministic: Ignore the mask, as in evaluation. It may be traced.
+        scaling: As in `dropout`.
+        forward_mode: As in `dropout`.
+
+    Returns:
+        An array with the shape and dtype of `x`.
+
+    Example:
+        >>> jdrop.apply_mask(jnp.array([True, False]), jnp.array([1.0, jnp.nan]), 0.5)
+        Array([2., 0.], dtype=float32)
+    """
+    mask = mask if isinstance(mask, PackedMask) else _checks.bool_mask(mask)
+    x, rate, deterministic = _checks.data(x), _checks.rate(rate), _checks.flag(deterministic)
+    _checks.broadcasts("mask", mask.shape, x.shape)
+    _checks.choice("scaling", scaling, ("train", "inference"))
+    if deterministic is True:
+        if scaling == "train":
+            return x
+        mask = jnp.asarray(True)
+    flag = None if deterministic is False else deterministic
+    return apply(mask, x, rate, flag, scaling, forward_mode)
