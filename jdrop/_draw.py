@@ -108,7 +108,7 @@ def draw_mask(
 
     Example:
         >>> jdrop.draw_mask(jax.random.key(0), (512, 768), 0.25)
-        PackedMask(shape=(512, 768), kept=75.0%)
+        PackedMask(shape=(512, 768), kept=74.9%)
     """
     key, shape, rate = _checks.key(key), _checks.shape(shape), _checks.rate(rate)
     sharding = _sharding.named(out_sharding)
