@@ -73,7 +73,12 @@ def kept_scale(
 
 @jax.jit(static_argnames=("scaling", "forward_mode"))
 def apply(
-    mask: Mask, x: Array, rate: Rate, deterministic: Flag | None, scaling: Scaling, forward_mode: bool
+    mask: Mask,
+    x: Array,
+    rate: Rate,
+    deterministic: Flag | None,
+    scaling: Scaling,
+    forward_mode: bool,
 ) -> Array:
     """`apply_mask` on checked arguments. A flag of `None` is False, known at compile time."""
     if deterministic is None:

@@ -126,5 +126,7 @@ def dropout(
         return _dropout(chance, x, shared, scaling, forward_mode)
     mask = all_kept(x, shared)
     if scaling == "inference":
-        x = apply_mask(True, x, rate, deterministic=True, scaling=scaling, forward_mode=forward_mode)
+        x = apply_mask(
+            True, x, rate, deterministic=True, scaling=scaling, forward_mode=forward_mode
+        )
     return x, mask
