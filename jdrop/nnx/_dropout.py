@@ -1,0 +1,90 @@
+"""The replacement for `flax.nnx.Dropout`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from flax import nnx
+from jax.typing import ArrayLike
+
+from jdrop import _checks, _layers
+from jdrop._apply import Scaling
+from jdrop._dropout import dropout
+from jdrop._sharding import AxisName
+from jdrop.nnx._layer import KeySource, Stochastic, read_rate
+
+
+class Dropout(Stochastic, nnx.Dropout):
+    """`flax.nnx.Dropout` on `jdrop.dropout`: the same arguments, keys and state.
+
+    Args:
+        rate: The probability of dropping. An array, traced or not, is held as a
+            `DropoutRate`, so layers built by `nnx.vmap` can each have their own.
+        broadcast_dims: Axes along which one decision is shared.
+        deterministic: Keep everything. `train()`, `eval()` and `nnx.view` set it.
+        rng_collection: The stream to take from an `nnx.Rngs`.
+        rngs: Where the layer's own stream is forked from. Without it, each call needs `rngs`.
+        scaling: As in `jdrop.dropout`.
+        axis_name: As in `jdrop.dropout`.
+        forward_mode: As in `jdrop.dropout`.
+
+    Example:
+        >>> import jdrop.nnx
+        >>> from flax import nnx
+        >>> layer = jdrop.nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+        >>> y, mask = layer(jnp.ones(6), return_mask=True)
+        >>> bool((y == 2 * mask).all())
+        True
+    """
+
+    def __init__(
+        self,
+        rate: ArrayLike,
+        *,
+        broadcast_dims: Sequence[int] = (),
+        deterministic: bool | None = False,
+        rng_collection: str = "dropout",
+        rngs: nnx.Rngs | nnx.RngStream | None = None,
+        scaling: Scaling = "train",
+        axis_name: AxisName = None,
+        forward_mode: bool = False,
+    ) -> None:
+        _checks.choice("scaling", scaling, ("train", "inference"))
+        self.broadcast_dims = _checks.integers(broadcast_dims, "broadcast_dims")
+        self.scaling = scaling
+        super().__init__(
+            rate,
+            deterministic=deterministic,
+            rng_collection=rng_collection,
+            rngs=rngs,
+            axis_name=axis_name,
+            forward_mode=forward_mode,
+        )
+
+    def __call__(
+        self,
+        inputs: ArrayLike,
+        *,
+        deterministic: ArrayLike | None = None,
+        rngs: KeySource = None,
+        rate: ArrayLike | None = None,
+        return_mask: bool = False,
+    ) -> Any:
+        """Drops elements of `inputs`.
+
+        Args:
+            inputs: Floating-point or complex data.
+            deterministic: Overrides the layer's flag. It may be traced.
+            rngs: An `nnx.Rngs`, a stream or a key, to use in place of the layer's stream.
+            rate: Overrides the layer's rate. It may be traced, so a schedule compiles once.
+            return_mask: Return `(outputs, mask)`.
+
+        Returns:
+            The outputs, with the mask if asked for.
+        """
+        flag = self.deterministic if deterministic is None else deterministic
+        if flag is True and rate is None and not return_mask and self.scaling == "train":
+            return inputs  # Evaluation costs no more than Flax's: not even a function call.
+        flag, rate = self._flag(flag), read_rate(self.rate if rate is None else rate)
+        if not return_mask and _layers.is_identity(rate, flag, self.scaling):
+            return inputs
+        return self._run(dropout, (inputs,), flag, rngs, rate, return_mask)
