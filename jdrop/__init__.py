@@ -1,13 +1,27 @@
 """Fast dropout for JAX, with its mask."""
 
+from jdrop._alpha import alpha_dropout
 from jdrop._apply import apply_mask
+from jdrop._block import drop_block
 from jdrop._draw import draw_mask
 from jdrop._dropout import dropout
+from jdrop._gaussian import gaussian_dropout
 from jdrop._packed import PackedMask
+from jdrop._structured import channel_dropout, drop_path, recurrent_dropout
+from jdrop._tokens import token_dropout
+from jdrop._zoneout import zoneout
 
 __all__ = [
     "PackedMask",
+    "alpha_dropout",
     "apply_mask",
+    "channel_dropout",
     "draw_mask",
+    "drop_block",
+    "drop_path",
     "dropout",
+    "gaussian_dropout",
+    "recurrent_dropout",
+    "token_dropout",
+    "zoneout",
 ]

@@ -1,0 +1,75 @@
+"""Alpha dropout, for self-normalising networks."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jdrop import _checks
+from jdrop._apply import masked_multiply, nan_unless_valid, unpack_for, working_dtype
+from jdrop._dropout import Chance, all_kept, check_chance
+from jdrop._sharding import AxisName
+
+# SELU tends to minus this for very negative input.
+_SATURATION = 1.7580993408473766
+
+
+@jax.jit(static_argnames=("shared", "forward_mode"))
+def _alpha_dropout(
+    chance: Chance, x: Array, shared: tuple[int, ...], forward_mode: bool
+) -> tuple[Array, Array]:
+    mask = chance.mask(x, shared)
+    keep = unpack_for(mask, x)
+    rate = lax.stop_gradient(jnp.asarray(chance.active_rate, working_dtype(x.dtype)))
+    variance = nan_unless_valid(rate, (1 - rate) * (1 + rate * _SATURATION**2))
+    scale = jnp.where(rate == 1, 0, 1 / jnp.sqrt(variance))
+    offset = jnp.where(keep, scale * _SATURATION * rate, scale * _SATURATION * (rate - 1))
+    y = masked_multiply(mask, x.astype(rate.dtype), scale, forward_mode) + offset
+    return y.astype(x.dtype), keep
+
+
+def alpha_dropout(
+    key: ArrayLike | None,
+    x: ArrayLike,
+    rate: ArrayLike,
+    *,
+    broadcast_dims: Sequence[int] = (),
+    deterministic: ArrayLike = False,
+    axis_name: AxisName = None,
+    forward_mode: bool = False,
+) -> tuple[Array, Array]:
+    """Dropout for SELU networks: input of mean 0 and variance 1 keeps both.
+
+    Dropped elements take SELU's lower limit, and then all are scaled and shifted.
+    A rate of 1 gives zeros. Half precision is computed in float32 and rounded once.
+
+    Args:
+        key: As in `dropout`.
+        x: Real floating-point data.
+        rate: The probability of dropping. It may be traced.
+        broadcast_dims: Axes along which one decision is shared. Name the spatial
+            axes to drop whole channels.
+        deterministic: As in `dropout`.
+        axis_name: As in `dropout`.
+        forward_mode: As in `dropout`.
+
+    Returns:
+        `(y, mask)`, with the mask that `dropout` draws.
+
+    Example:
+        >>> x = jax.random.normal(jax.random.key(0), (100_000,))
+        >>> y, mask = jdrop.alpha_dropout(jax.random.key(1), x, 0.2)
+        >>> round(float(y.var()), 1)
+        1.0
+
+    Reference:
+        Klambauer et al., "Self-normalizing neural networks", 2017.
+    """
+    key, x = _checks.key(key), _checks.data(x, real=True)
+    shared = _checks.axes(broadcast_dims, x.ndim, "broadcast_dims")
+    chance = check_chance(key, x, rate, deterministic, axis_name, shared=bool(shared))
+    if chance is None:
+        return x, all_kept(x, shared)
+    return _alpha_dropout(chance, x, shared, forward_mode)
