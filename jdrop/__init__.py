@@ -2,6 +2,7 @@
 
 from jdrop._alpha import alpha_dropout
 from jdrop._apply import apply_mask
+from jdrop._attention import dot_product_attention
 from jdrop._block import drop_block
 from jdrop._draw import draw_mask
 from jdrop._dropout import dropout
@@ -15,6 +16,7 @@ __all__ = [
     "PackedMask",
     "alpha_dropout",
     "apply_mask",
+    "dot_product_attention",
     "channel_dropout",
     "draw_mask",
     "drop_block",

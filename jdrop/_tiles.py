@@ -1,0 +1,171 @@
+"""Cutting attention's weights into tiles, and looping over the tiles that can be seen.
+
+Axes are named by letters: batch, key-value heads, query heads in a group, queries (t),
+keys (s) and depth (d). An array's layout is a string of them.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from jdrop._packed import WORD, packed_axis
+
+WEIGHTS = "bhgts"
+
+# Weights in a tile: a CPU's should stay in its cache, and an accelerator's fill the device.
+_CPU_TILE, _CPU_SIDE = 2**18, 512
+_ACCELERATOR_TILE, _ACCELERATOR_SIDE = 2**26, 512
+
+
+class Problem(NamedTuple):
+    """What is known about one attention call at compile time."""
+
+    shape: tuple[int, ...]
+    """The weights' shape, in the `WEIGHTS` layout."""
+    mask_shape: tuple[int, ...]
+    """The dropout mask's shape: batch, query heads, queries, keys."""
+    before: int | None
+    after: int | None
+    """How many keys before and after its own position a query sees, if that is limited."""
+    precision: Any
+
+    @property
+    def banded(self) -> bool:
+        return (self.before, self.after) != (None, None)
+
+
+class Tile(NamedTuple):
+    """A box of the weights: where it starts and how long it is along each axis."""
+
+    start: dict[str, Any]
+    size: dict[str, int]
+
+    def _box(self, x: Array, layout: str) -> tuple[list[Any], list[int]]:
+        axes = [
+            (self.start[axis], self.size[axis])
+            if length > self.size.get(axis, length)
+            else (np.int32(0), length)
+            for axis, length in zip(layout, x.shape, strict=True)
+        ]
+        return [start for start, _ in axes], [size for _, size in axes]
+
+    def read(self, x: Array, layout: str) -> Array:
+        """This tile's part of `x`. Axes of size 1 stay, to be broadcast."""
+        return lax.dynamic_slice(x, *self._box(x, layout), allow_negative_indices=False)
+
+    def write(self, x: Array, layout: str, part: Array) -> Array:
+        """`x` with this tile's part replaced."""
+        start, _ = self._box(x, layout)
+        return lax.dynamic_update_slice(x, part, start, allow_negative_indices=False)
+
+    def positions(self, axis: str) -> Array:
+        """This tile's indices along one axis, shaped to broadcast against its weights."""
+        shape = [self.size[axis] if name == axis else 1 for name in WEIGHTS]
+        return self.start[axis] + lax.broadcasted_iota(np.int32, shape, WEIGHTS.index(axis))
+
+
+class Tiling(NamedTuple):
+    """A problem and the shape of its tiles."""
+
+    problem: Problem
+    tile: tuple[int, ...]
+
+    def count(self, axis: str) -> int:
+        """How many tiles lie along an axis."""
+        index = WEIGHTS.index(axis)
+        return -(-self.problem.shape[index] // self.tile[index])
+
+    def pad(self, x: Array, layout: str, value: float = 0) -> Array:
+        """Lengthens `x` to whole tiles."""
+        size = dict(zip(WEIGHTS, self.tile, strict=True))
+        extra = [-n % size.get(a, 1) if n > 1 else 0 for a, n in zip(layout, x.shape, strict=True)]
+        return lax.pad(x, np.array(value, x.dtype), [(0, n, 0) for n in extra]) if any(extra) else x
+
+    def _visible(self) -> np.ndarray:
+        """The first query and key of each tile that the band of visible keys crosses."""
+        *_, queries, keys = self.problem.shape
+        *_, height, width = self.tile
+        t, s = np.mgrid[:queries:height, :keys:width]
+        seen = np.ones(t.shape, bool)
+        if self.problem.before is not None:
+            seen &= s + width - 1 >= t - self.problem.before
+        if self.problem.after is not None:
+            seen &= s <= t + height - 1 + self.problem.after
+        seen[0, 0] = True  # Even an empty band needs one step, to give the loop its types.
+        return np.stack([t[seen], s[seen]], axis=1).astype(np.int32)
+
+    def loop(self, step: Callable[[Any, Tile], Any], state: Any) -> Any:
+        """Folds `step` over the visible tiles, in one scan: a while loop has no gradient."""
+        size = dict(zip(WEIGHTS, self.tile, strict=True))
+        corners = self._visible()
+        counts = (self.count("b"), self.count("h"), len(corners))
+        if math.prod(counts) == 1:
+            return step(state, Tile(dict.fromkeys(WEIGHTS, np.int32(0)), size))
+
+        def body(index: Array, state: Any) -> Any:
+            outer, corner = lax.div(index, np.int32(counts[2])), lax.rem(index, np.int32(counts[2]))
+            b, h = lax.div(outer, np.int32(counts[1])), lax.rem(outer, np.int32(counts[1]))
+            t, s = lax.dynamic_index_in_dim(corners, corner, keepdims=False)
+            starts = (b * size["b"], h * size["h"], np.int32(0), t, s)
+            return step(state, Tile(dict(zip(WEIGHTS, starts, strict=True)), size))
+
+        return lax.fori_loop(np.int32(0), np.int32(math.prod(counts)), body, state)
+
+
+def _even_part(length: int, limit: int) -> int:
+    """The side, in whole words, that cuts `length` into the fewest parts of about `limit`."""
+    parts = -(-length // max(limit, WORD))
+    return length if parts == 1 else -(-length // (parts * WORD)) * WORD
+
+
+def _divisor(length: int, limit: int, unit: int) -> int:
+    """The largest divisor of `length` up to `limit`, in whole units if there is one."""
+    fits = [n for n in range(unit, min(length, max(limit, unit)) + 1, unit) if length % n == 0]
+    return max(fits) if fits and limit < length else length
+
+
+def _sides(problem: Problem, area: int) -> tuple[int, int]:
+    """The queries and keys in a tile of about `area` weights."""
+    *_, queries, keys = problem.shape
+    side = math.isqrt(area)
+    if problem.banded:  # Smaller tiles follow the band more closely.
+        side = min(side, max(128, min(queries, keys) // 4))
+        area = side * side if min(queries, keys) > side else area
+    width = _even_part(keys, area // min(queries, side))
+    return _even_part(queries, area // width), width
+
+
+def for_accelerator(problem: Problem) -> Tiling:
+    """Large tiles over all examples and heads, which may be sharded."""
+    batch, heads, group, *_ = problem.shape
+    area = max(_ACCELERATOR_TILE // (batch * heads * group), _ACCELERATOR_SIDE**2)
+    return Tiling(problem, (batch, heads, group, *_sides(problem, area)))
+
+
+def _may_be_sharded() -> bool:
+    # On an Auto mesh only the compiler knows, and slicing a sharded axis gathers it.
+    return jax.device_count() > 1
+
+
+def for_cpu(problem: Problem) -> Tiling:
+    """Tiles that fit the cache, of a few examples and heads where those cannot be sharded."""
+    batch, heads, group, *_ = problem.shape
+    height, width = _sides(problem, _CPU_SIDE**2 // group)
+    if not _may_be_sharded():
+        packed = packed_axis(problem.mask_shape)
+        room = _CPU_TILE // (group * height * width)
+        heads = _divisor(heads, room, WORD if packed == -3 else 1)
+        batch = _divisor(batch, room // heads, WORD if packed == -4 else 1)
+    return Tiling(problem, (batch, heads, group, height, width))
+
+
+def on_each_platform(problem: Problem, run: Callable[[Tiling, bool], Any]) -> Any:
+    """Calls `run(tiling, on_cpu)` for the platform that the program is compiled for."""
+    return lax.platform_dependent(
+        cpu=lambda: run(for_cpu(problem), True),
+        default=lambda: run(for_accelerator(problem), False),
+    )
