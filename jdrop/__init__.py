@@ -8,6 +8,7 @@ from jdrop._draw import draw_mask
 from jdrop._dropout import dropout
 from jdrop._gaussian import gaussian_dropout
 from jdrop._packed import PackedMask
+from jdrop._softmax import softmax_output
 from jdrop._structured import channel_dropout, drop_path, recurrent_dropout
 from jdrop._tokens import token_dropout
 from jdrop._zoneout import zoneout
@@ -16,14 +17,15 @@ __all__ = [
     "PackedMask",
     "alpha_dropout",
     "apply_mask",
-    "dot_product_attention",
     "channel_dropout",
+    "dot_product_attention",
     "draw_mask",
     "drop_block",
     "drop_path",
     "dropout",
     "gaussian_dropout",
     "recurrent_dropout",
+    "softmax_output",
     "token_dropout",
     "zoneout",
 ]
