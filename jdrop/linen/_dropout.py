@@ -14,6 +14,22 @@ from jdrop._sharding import AxisName
 from jdrop.linen._layer import run
 
 
+def drop(
+    layer: Any,
+    inputs: ArrayLike,
+    deterministic: ArrayLike | None = None,
+    rng: Array | None = None,
+    rate: ArrayLike | None = None,
+    return_mask: bool = False,
+) -> Any:
+    """`Dropout.__call__`, for anything that has its fields and `make_rng`."""
+    flag = nn.merge_param("deterministic", layer.deterministic, deterministic)
+    rate = layer.rate if rate is None else rate
+    if not return_mask and _layers.is_identity(rate, flag, layer.scaling):
+        return inputs
+    return run(dropout, layer, (inputs,), deterministic, rng, rate, return_mask)
+
+
 # Linen derives keys from the class's name, so only a class named Dropout gets Flax's.
 class Dropout(nn.Dropout):
     """`flax.linen.Dropout` on `jdrop.dropout`: the same arguments and keys, and no variables.
@@ -63,8 +79,4 @@ class Dropout(nn.Dropout):
         Returns:
             The outputs, with the mask if asked for.
         """
-        flag = nn.merge_param("deterministic", self.deterministic, deterministic)
-        rate = self.rate if rate is None else rate
-        if not return_mask and _layers.is_identity(rate, flag, self.scaling):
-            return inputs
-        return run(dropout, self, (inputs,), deterministic, rng, rate, return_mask)
+        return drop(self, inputs, deterministic, rng, rate, return_mask)

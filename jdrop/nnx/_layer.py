@@ -59,7 +59,7 @@ class Stochastic(nnx.Module):
         self.rate = hold_rate(rate)
         self.deterministic = deterministic
         self.rng_collection = rng_collection
-        self.axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+        self.axis_name = _layers.hashable_axes(axis_name)
         self.forward_mode = forward_mode
         if isinstance(rngs, nnx.Rngs):
             rngs = rngs[rng_collection]

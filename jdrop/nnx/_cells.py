@@ -1,0 +1,113 @@
+"""Zoneout and recurrent dropout around the cells of `flax.nnx.RNN`."""
+
+from typing import Any, Unpack
+
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike
+
+from jdrop import _cells
+from jdrop._zoneout import zoneout
+from jdrop.nnx._layer import Common, Stochastic, hold_rate, read_rate
+
+# An LSTM's h feeds only its recurrent kernels. The others also use theirs directly.
+_LSTMS = (nnx.LSTMCell, nnx.OptimizedLSTMCell)
+_ONE_KERNEL = (nnx.GRUCell, nnx.SimpleCell)
+
+
+class _Wrapper(Stochastic, nnx.RNNCellBase):
+    def __init__(self, cell: nnx.RNNCellBase, rate: ArrayLike, **common: Unpack[Common]) -> None:
+        super().__init__(rate, **common)
+        self.cell = cell
+
+    @property
+    def num_feature_axes(self) -> int:
+        return self.cell.num_feature_axes
+
+
+class ZoneoutCell(_Wrapper):
+    """An RNN cell whose units each keep their previous value with probability `rate`.
+
+    Every step draws a fresh mask. The carry is the wrapped cell's.
+
+    Args:
+        cell: Any cell. An output that is part of its carry is zoned out with it.
+        rate: As in `jdrop.zoneout`.
+        **common: `Dropout`'s `deterministic`, `rng_collection`, `rngs`, `axis_name` and
+            `forward_mode`.
+
+    Example:
+        >>> import jdrop.nnx
+        >>> from flax import nnx
+        >>> rngs = nnx.Rngs(0)
+        >>> cell = jdrop.nnx.ZoneoutCell(nnx.GRUCell(3, 4, rngs=rngs), 0.1, rngs=rngs)
+        >>> nnx.RNN(cell)(jnp.ones((2, 5, 3))).shape
+        (2, 5, 4)
+    """
+
+    def initialize_carry(self, input_shape: tuple[int, ...], *args: Any, **kwargs: Any) -> Any:
+        """The wrapped cell's first carry."""
+        return self.cell.initialize_carry(input_shape, *args, **kwargs)
+
+    def __call__(self, carry: Any, inputs: Array) -> tuple[Any, Array]:
+        """One step, which gives `(carry, outputs)`."""
+        return _cells.zone(lambda *pair: self._run(zoneout, pair), carry, self.cell(carry, inputs))
+
+
+class RecurrentDropoutCell(_Wrapper):
+    """An RNN cell that drops the same inputs and hidden units at every step.
+
+    `initialize_carry` draws masks for each example, and the carry holds them beside the wrapped
+    cell's, which is `carry.state`. Only the `h` that feeds the recurrent kernels is dropped: never
+    an LSTM's `c`, nor the `h` that a GRU's update gate passes on.
+
+    Args:
+        cell: One of Flax's cells, or any cell if `recurrent_rate` is 0.
+        rate: The probability of dropping an input feature.
+        recurrent_rate: The probability of dropping a hidden unit. The default is `rate`.
+        **common: `Dropout`'s `deterministic`, `rng_collection`, `rngs`, `axis_name` and
+            `forward_mode`.
+
+    Reference:
+        Gal and Ghahramani, "A theoretically grounded application of dropout in recurrent
+        neural networks", 2016.
+    """
+
+    def __init__(
+        self,
+        cell: nnx.RNNCellBase,
+        rate: ArrayLike,
+        *,
+        recurrent_rate: ArrayLike | None = None,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(cell, rate, **common)
+        given = recurrent_rate is not None
+        self.recurrent_rate = hold_rate(recurrent_rate, "recurrent_rate") if given else None
+        if _cells.may_drop(self._rates()[1]) and not isinstance(cell, _LSTMS + _ONE_KERNEL):
+            raise _cells.unknown_cell(cell)
+
+    def _rates(self) -> tuple[Any, Any]:
+        recurrent = self.rate if self.recurrent_rate is None else self.recurrent_rate
+        return read_rate(self.rate), read_rate(recurrent)
+
+    def _step(self, state: Any, inputs: Array, drop: _cells.Drop | None) -> tuple[Any, Array]:
+        cell: Any = self.cell
+        if drop is None:
+            return cell(state, inputs)
+        if isinstance(cell, _LSTMS):
+            return cell((state[0], drop(state[1])), inputs)
+        # A stand-in with the same Variables, so that the cell itself is never changed.
+        stand_in = object.__new__(type(cell))
+        vars(stand_in).update(vars(cell), dense_h=lambda h: cell.dense_h(drop(h)))
+        return stand_in(state, inputs)
+
+    def initialize_carry(self, input_shape: tuple[int, ...], *args: Any, **kwargs: Any) -> Any:
+        """The wrapped cell's first carry, with fresh masks from this module's own stream."""
+        state = self.cell.initialize_carry(input_shape, *args, **kwargs)
+        rates, flag = self._rates(), self._flag()
+        return _cells.draw_masks(self, state, input_shape, rates, flag, self._next_key)
+
+    def __call__(self, carry: Any, inputs: Array) -> tuple[Any, Array]:
+        """One step, which gives `(carry, outputs)`."""
+        return _cells.masked_step(self, carry, inputs, self._rates(), self._flag(), self._step)
