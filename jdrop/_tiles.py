@@ -85,35 +85,29 @@ class Tiling(NamedTuple):
         extra = [-n % size.get(a, 1) if n > 1 else 0 for a, n in zip(layout, x.shape, strict=True)]
         return lax.pad(x, np.array(value, x.dtype), [(0, n, 0) for n in extra]) if any(extra) else x
 
-    def _visible(self) -> np.ndarray:
-        """The first query and key of each tile that the band of visible keys crosses."""
-        *_, queries, keys = self.problem.shape
+    def _corners(self) -> np.ndarray:
+        """Where each tile that the band of visible keys crosses starts, one tile a row."""
+        starts = map(range, [0] * len(WEIGHTS), self.problem.shape, self.tile)
+        corners = np.stack(np.meshgrid(*starts, indexing="ij"), -1).reshape(-1, len(WEIGHTS))
+        *_, t, s = corners.T
         *_, height, width = self.tile
-        t, s = np.mgrid[:queries:height, :keys:width]
-        seen = np.ones(t.shape, bool)
+        seen = np.ones(len(corners), bool)
         if self.problem.before is not None:
             seen &= s + width - 1 >= t - self.problem.before
         if self.problem.after is not None:
             seen &= s <= t + height - 1 + self.problem.after
-        seen[0, 0] = True  # Even an empty band needs one step, to give the loop its types.
-        return np.stack([t[seen], s[seen]], axis=1).astype(np.int32)
+        seen[0] = True  # Even an empty band needs a step.
+        return corners[seen].astype(np.int32)
 
     def loop(self, step: Callable[[Any, Tile], Any], state: Any) -> Any:
         """Folds `step` over the visible tiles, in one scan: a while loop has no gradient."""
         size = dict(zip(WEIGHTS, self.tile, strict=True))
-        corners = self._visible()
-        counts = (self.count("b"), self.count("h"), len(corners))
-        if math.prod(counts) == 1:
-            return step(state, Tile(dict.fromkeys(WEIGHTS, np.int32(0)), size))
+        corners = self._corners()
 
-        def body(index: Array, state: Any) -> Any:
-            outer, corner = lax.div(index, np.int32(counts[2])), lax.rem(index, np.int32(counts[2]))
-            b, h = lax.div(outer, np.int32(counts[1])), lax.rem(outer, np.int32(counts[1]))
-            t, s = lax.dynamic_index_in_dim(corners, corner, keepdims=False)
-            starts = (b * size["b"], h * size["h"], np.int32(0), t, s)
-            return step(state, Tile(dict(zip(WEIGHTS, starts, strict=True)), size))
+        def body(state: Any, corner: Array) -> tuple[Any, None]:
+            return step(state, Tile(dict(zip(WEIGHTS, corner, strict=True)), size)), None
 
-        return lax.fori_loop(np.int32(0), np.int32(math.prod(counts)), body, state)
+        return (lax.scan(body, state, corners) if len(corners) > 1 else body(state, corners[0]))[0]
 
 
 def _even_part(length: int, limit: int) -> int:
