@@ -229,7 +229,9 @@ def _backward(problem: Problem, saved: Saved, cotangents: Result) -> tuple[Opera
             ]
 
         given = [x for x in operands[:4] if x is not None]
-        sums = tiling.loop(step, [work.full(x.shape, a) for x, a in zip(given, _LAYOUTS)])
+        sums = tiling.loop(
+            step, [work.full(x.shape, a) for x, a in zip(given, _LAYOUTS, strict=False)]
+        )
         return [_crop(total, x.shape) for total, x in zip(sums, given, strict=True)]
 
     d_query, d_key, d_value, *d_bias = on_each_platform(problem, run)
