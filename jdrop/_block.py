@@ -1,7 +1,7 @@
 """DropBlock: draw a packed mask of block corners, then grow each into a block."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from jdrop._apply import Mask, apply, unpack_for
 from jdrop._checks import Rate
 from jdrop._draw import draw
 from jdrop._dropout import Chance, all_kept, check_chance
-from jdrop._fusion import materialize
 from jdrop._packed import from_words
 from jdrop._sharding import AxisName
 from jdrop._structured import channel_layout
@@ -53,16 +52,11 @@ def _seed_rate(rate: Rate, shape: tuple[int, ...], block: tuple[int, ...]) -> Ar
 
 def _grow(words: Array, axis: int, size: int) -> Array:
     """Spreads each clear bit over `size` places along `axis`, which gains `size - 1`."""
-    widths = [(0, 0, 0)] * words.ndim
-    widths[axis] = (size - 1, size - 1, 0)
-    words = lax.pad(words, np.uint32(2**32 - 1), widths)
-    span = 1
-    while span < size:
-        step = min(span, size - span)
-        early = lax.slice_in_dim(words, 0, -step, axis=axis)
-        words = early & lax.slice_in_dim(words, step, None, axis=axis)
-        span += step
-    return words
+    # Unlike a pad and slices, a window keeps XLA from fusing the cipher into a branchy loop.
+    window = [size if other == axis else 1 for other in range(words.ndim)]
+    padding = [(length - 1, length - 1) for length in window]
+    kept = np.uint32(2**32 - 1)
+    return lax.reduce_window(words, kept, lax.bitwise_and, window, padding=padding)
 
 
 def _block_mask(chance: Chance, x: Array, block: tuple[int, ...], channel_axis: int) -> Mask:
@@ -73,7 +67,7 @@ def _block_mask(chance: Chance, x: Array, block: tuple[int, ...], channel_axis: 
     words = draw(chance.key, rate, corners, _sharding.explicit(x, corners), packed).words
     for axis, size in enumerate(block):
         if size > 1:
-            words = materialize(_grow(words, axis, size), packed)
+            words = _grow(words, axis, size)
     return from_words(words, x.shape, packed)
 
 
@@ -91,7 +85,7 @@ def _block_shape(
 ) -> tuple[int, ...]:
     """The block's size along every axis of `x`."""
     sizes = _checks.integers(block_size, "block_size", least=1)
-    if not (isinstance(block_size, Iterable) and getattr(block_size, "ndim", 1)):
+    if not np.iterable(block_size):
         sizes *= len(spatial)
     lengths = tuple(x.shape[axis] for axis in spatial)
     if len(sizes) != len(spatial):

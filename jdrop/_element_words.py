@@ -1,6 +1,7 @@
 """A whole random word for each element, where one bit is not enough."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding
@@ -10,22 +11,33 @@ from jdrop._fusion import materialize
 from jdrop._threefry import random_words
 
 
+def _interleave(words: list[Array]) -> Array:
+    # `jnp.stack` runs the cipher once for each of its four outputs. A selection is one
+    # kernel, and the compiler hoists the cipher out of its innermost loop of four.
+    shape = (*words[0].shape, 4)
+    a, b, c, d = (lax.broadcast_in_dim(word, shape, range(word.ndim)) for word in words)
+    sharding = _sharding.explicit(a)
+    lane = lax.broadcasted_iota(np.int32, shape, len(shape) - 1, out_sharding=sharding)
+    return jnp.where(lane < 2, jnp.where(lane == 0, a, b), jnp.where(lane == 2, c, d))
+
+
 @jax.jit(static_argnames=("shape", "sharding"))
 def element_words(key: Array, shape: tuple[int, ...], sharding: NamedSharding | None) -> Array:
     """Random uint32. Along the last axis, element `i` is word `i % 4` of block `i // 4`."""
     *rows, length = shape or (1,)
     blocks = -(-length // 4)
     whole_blocks = _sharding.for_words(sharding, shape, -1)
-    words = random_words(key, (*rows, blocks), 1, whole_blocks)
 
-    # Stacking would run the cipher once for each of its four outputs. A selection is one
-    # kernel, whose innermost loop of four has the cipher hoisted out of it.
-    words = [lax.broadcast_in_dim(w, (*w.shape, 4), range(w.ndim)) for w in words]
-    lane = lax.broadcasted_iota(
-        np.int32, words[0].shape, len(rows) + 1, out_sharding=_sharding.explicit(words[0])
-    )
-    chosen = words[0]
-    for number in (1, 2, 3):
-        chosen = jax.numpy.where(lane == number, words[number], chosen)
-    flat = lax.reshape(materialize(chosen, 0), (*rows, 4 * blocks), out_sharding=whole_blocks)
-    return _sharding.reshard(flat[..., :length].reshape(shape), sharding)
+    @jax.jit
+    def compute() -> Array:
+        return _interleave(random_words(key, (*rows, blocks), 1, whole_blocks))
+
+    def compute_apart() -> Array:
+        # JAX 0.10 on CPU would fuse even a materialized result into an elementwise consumer,
+        # whose loop has no four to hoist from. Nothing fuses out of a branch.
+        opaque = lax.optimization_barrier(jnp.asarray(True))
+        return lax.cond(opaque, compute, lambda: jnp.zeros_like(compute()))
+
+    words = lax.platform_dependent(cpu=compute_apart, default=lambda: materialize(compute(), 0))
+    words = lax.reshape(words, (*rows, 4 * blocks), out_sharding=whole_blocks)
+    return _sharding.reshard(words[..., :length].reshape(shape), sharding)

@@ -37,7 +37,8 @@ def _zoneout(
 
 
 def _pair_leaves(previous: Any, new: Any) -> list[tuple[Array, Array]]:
-    if (first := jax.tree.structure(previous)) != (second := jax.tree.structure(new)):
+    first: Any = jax.tree.structure(previous)
+    if first != (second := jax.tree.structure(new)):
         raise ValueError(
             f"previous and new must have the same structure, got {first} and {second}. "
             "Pass the state before and after one step."
@@ -103,5 +104,6 @@ def zoneout(
             check_chance(key, pair, rate, deterministic, axis_name, shared=False) for pair in pairs
         ]
         results = _zoneout(chances, pairs, forward_mode)
-    unflatten = jax.tree.structure(new).unflatten
-    return unflatten(state for state, _ in results), unflatten(mask for _, mask in results)
+    tree = jax.tree.structure(new)
+    state = jax.tree.unflatten(tree, [leaf for leaf, _ in results])
+    return state, jax.tree.unflatten(tree, [mask for _, mask in results])
