@@ -15,7 +15,7 @@ KEY = jax.random.key(0)
 # Flax is raced on each of these, and the best time is its "fastest key".
 FAST_KEYS = {impl: jax.random.key(0, impl=impl) for impl in ("philox2x32", "philox4x32", "rbg")}
 RATE = 0.1
-_BURST_SECONDS, _RACE_SECONDS, _DEVICE_LOOP = 0.01, 0.25, 20
+_BURST_SECONDS, _DEVICE_LOOP = 0.01, 20
 
 
 def normal(shape, dtype="float32", seed=0):
@@ -60,20 +60,20 @@ def _time(contender, calls):
     return (time.perf_counter() - start) / calls
 
 
-def race(contenders):
+def race(contenders, seconds=0.25):
     """Each contender's median seconds a run, over short bursts taken in turn."""
     for contender in contenders.values():
         _time(contender, 1)
     once = {name: _time(contender, 1) for name, contender in contenders.items()}
-    calls = {name: max(1, int(_BURST_SECONDS / seconds)) for name, seconds in once.items()}
-    rounds = int(np.clip(4 * _RACE_SECONDS / max(once.values()), 3, _RACE_SECONDS / _BURST_SECONDS))
+    calls = {name: max(1, int(_BURST_SECONDS / taken)) for name, taken in once.items()}
+    rounds = int(np.clip(4 * seconds / max(once.values()), 3, seconds / _BURST_SECONDS))
     times = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
             if once[name] < 5 * _BURST_SECONDS:  # Refill the cache that the last one took over.
                 _time(contender, 1)
             times[name].append(_time(contender, calls[name]) / getattr(contender, "runs", 1))
-    return {name: statistics.median(seconds) for name, seconds in times.items()}
+    return {name: statistics.median(taken) for name, taken in times.items()}
 
 
 def temporaries(function, *args):
