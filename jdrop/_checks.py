@@ -18,6 +18,10 @@ Flag = bool | Array
 _ARRAYS = (Array, np.ndarray, np.generic)
 
 
+def _is_key(value: object) -> bool:
+    return isinstance(value, Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def describe(value: object) -> str:
     """A value as an error message shows it: arrays by dtype and shape."""
     if isinstance(value, Array | np.ndarray) and (value.ndim or isinstance(value, Tracer)):
@@ -40,8 +44,8 @@ def data(value: Any, name: str = "x", *, real: bool = False) -> Array:
     """Floating-point data, or complex unless `real`."""
     value = array(value, name)
     if not jnp.issubdtype(value.dtype, jnp.floating if real else jnp.inexact):
-        is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-        fix = "Check the order of the arguments" if is_key else f"Use {name}.astype(jnp.float32)"
+        cast = f"Use {name}.astype(jnp.float32)"
+        fix = "Check the order of the arguments" if _is_key(value) else cast
         kind = "real floating-point" if real else "floating-point or complex"
         raise TypeError(f"{name} must be {kind}, got dtype {value.dtype}. {fix}.")
     return value
@@ -63,7 +67,7 @@ def key(value: Any, name: str = "key") -> Array | None:
     if value is None:
         return None
     if isinstance(value, _ARRAYS):
-        if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if _is_key(value):
             batch = value.shape
         elif value.dtype == np.uint32 and value.shape[-1:] in ((1,), (2,), (4,)):
             batch = value.shape[:-1]
@@ -129,14 +133,20 @@ def is_off(checked_rate: Rate, deterministic: Flag = False) -> bool:
 
 def flag(value: Any, name: str = "deterministic") -> Flag:
     """A truth value. One that is not traced becomes a Python bool."""
-    if not isinstance(_scalar(value, name, "True or False"), (int, *_ARRAYS)):
+    if type(value) is bool:
+        return value
+    if not isinstance(_scalar(value, name, "True or False"), (int, *_ARRAYS)) or _is_key(value):
         raise TypeError(f"{name} must be True or False, got {describe(value)}.")
     return jnp.asarray(value, bool) if isinstance(value, Tracer) else bool(value)
 
 
 def integer(value: Any, name: str, least: int | None = None) -> int:
     """A static integer."""
-    if isinstance(value, bool | Tracer) or not hasattr(value, "__index__") or np.ndim(value):
+    if isinstance(value, _ARRAYS):
+        whole = not value.ndim and jnp.issubdtype(value.dtype, jnp.integer)
+    else:
+        whole = hasattr(value, "__index__")
+    if not whole or isinstance(value, bool | Tracer):
         raise TypeError(f"{name} takes static integers, got {describe(value)}.")
     if least is not None and value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}.")
@@ -145,7 +155,7 @@ def integer(value: Any, name: str, least: int | None = None) -> int:
 
 def integers(values: Any, name: str, least: int | None = None) -> tuple[int, ...]:
     """One static integer, or any sequence of them."""
-    many = isinstance(values, Iterable) and getattr(values, "ndim", 1)
+    many = isinstance(values, Iterable) and getattr(values, "ndim", None) != 0
     return tuple(integer(value, name, least) for value in (values if many else [values]))
 
 

@@ -112,12 +112,14 @@ def draw_mask(
     """
     key, shape, rate = _checks.key(key), _checks.shape(shape), _checks.rate(rate)
     sharding = _sharding.named(out_sharding)
+    _sharding.check_fits(sharding, shape)
     if _checks.is_certain(rate):
         mask = PackedMask.pack(jnp.full(shape, rate == 0))
     else:
         key = _checks.required(key)
         axes = _sharding.differing_axes(axis_name, key, _sharding.tracked_axes(), shared=True)
         explicit = _sharding.explicit_part(sharding)
-        mask = draw(_sharding.fold(key, axes), rate, shape, explicit)
+        key = _sharding.onto_mesh(_sharding.fold(key, axes), explicit)
+        mask = draw(key, rate, shape, explicit)
     words = _sharding.constrain(mask.words, _sharding.for_words(sharding, shape, mask.axis or -1))
     return PackedMask(words, mask.axis, mask.length)

@@ -87,7 +87,12 @@ class PackedMask:
         padded = list(self.words.shape)
         padded[self.axis] *= WORD
         keep = lax.reshape(bits != 0, padded, out_sharding=_sharding.explicit(self.words))
-        return lax.slice_in_dim(keep, 0, self.shape[self.axis], axis=self.axis)
+        length = self.shape[self.axis]
+        if length == padded[self.axis]:
+            return keep
+        # Cutting the padding off a split axis would shift every shard into its neighbour.
+        keep = lax.slice_in_dim(_sharding.unsplit(keep, self.axis), 0, length, axis=self.axis)
+        return _sharding.unsplit(keep, self.axis)
 
     @staticmethod
     def pack(mask: ArrayLike) -> "PackedMask":

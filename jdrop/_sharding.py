@@ -22,6 +22,10 @@ def _names(entry: Any) -> Axes:
     return tuple(entry) if isinstance(entry, tuple | list) else (entry,)
 
 
+def _shards(sharding: NamedSharding, entry: Any) -> int:
+    return math.prod(sharding.mesh.shape.get(name, 1) for name in _names(entry))
+
+
 def explicit(x: Array, shape: Sequence[int] | None = None) -> NamedSharding | None:
     """The sharding of `x` on an Explicit mesh, or of an array of `shape` that goes with it.
 
@@ -51,6 +55,21 @@ def named(out_sharding: NamedSharding | PartitionSpec | None) -> NamedSharding |
     return NamedSharding(mesh, out_sharding)
 
 
+def check_fits(sharding: NamedSharding | None, shape: tuple[int, ...]) -> None:
+    """A user's `out_sharding` must split `shape` evenly."""
+    if sharding is None:
+        return
+    given = f"out_sharding {sharding.spec}"
+    if len(sharding.spec) > len(shape):
+        raise ValueError(f"{given} has more axes than shape {shape}. Give one entry an axis.")
+    for axis, entry in enumerate(sharding.spec):
+        if shape[axis] % (shards := _shards(sharding, entry)):
+            raise ValueError(
+                f"{given} splits axis {axis} of shape {shape} into {shards}, which does not "
+                "divide it. Leave that axis unsharded, or change its size."
+            )
+
+
 def explicit_part(sharding: NamedSharding | None) -> NamedSharding | None:
     """The part of a sharding that belongs in an array's type."""
     if sharding is None or not (typed := sharding.mesh.explicit_axes):
@@ -66,8 +85,7 @@ def for_words(
     if sharding is None or not shape:
         return None
     spec = _entries(sharding, len(shape))
-    shards = math.prod(sharding.mesh.shape[name] for name in _names(spec[axis]))
-    if shape[axis] % (32 * shards):
+    if shape[axis] % (32 * _shards(sharding, spec[axis])):
         spec[axis] = None
     return NamedSharding(sharding.mesh, PartitionSpec(*spec))
 
@@ -79,12 +97,29 @@ def reshard(x: Array, sharding: NamedSharding | None) -> Array:
     return jax.sharding.reshard(x, sharding)
 
 
+def onto_mesh(key: Array, sharding: NamedSharding | None) -> Array:
+    """Replicates `key` on an Explicit mesh that is not in context, so that jit finds it."""
+    if sharding is None or not jax.sharding.get_abstract_mesh().empty:
+        return key
+    return reshard(key, NamedSharding(sharding.mesh, PartitionSpec()))
+
+
 def constrain(x: Array, sharding: NamedSharding | None) -> Array:
     """Gives `x` a sharding on any kind of mesh."""
     x = reshard(x, explicit_part(sharding))
     if sharding is None or not sharding.mesh.auto_axes:
         return x
     return lax.with_sharding_constraint(x, sharding)
+
+
+def unsplit(x: Array, axis: int) -> Array:
+    """Stops the Auto axes of the mesh in context from splitting `x` along `axis`."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.auto_axes:
+        return x
+    spec: list[Any] = [PartitionSpec.UNCONSTRAINED] * x.ndim
+    spec[axis] = None
+    return lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*spec)))
 
 
 def varying(*trees: Any) -> Axes:

@@ -44,7 +44,7 @@ def threefry4x32(
         (a, d), (c, b) = _mix(a, b, first), _mix(c, d, second)
         if done % 4 == 0:
             a, b, c, d = add_subkey((a, b, c, d), done // 4)
-    return [a, b, c, d]
+    return [a, d, c, b] if rounds % 2 else [a, b, c, d]  # Each round swapped b and d.
 
 
 def random_words(
