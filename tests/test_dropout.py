@@ -240,9 +240,9 @@ def test_the_cipher_runs_once_a_word_on_cpu(shape):
 
         return jax.value_and_grad(loss)(x)
 
-    cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
-    key, x = (jax.ShapeDtypeStruct(*a, sharding=cpu) for a in [((2,), "uint32"), (shape, "f")])
-    kernels = jax.jit(step).lower(key, x).compile().as_text().split("\n\n")
+    with jax.default_device(jax.devices("cpu")[0]):
+        lowered = jax.jit(step).lower(np.uint32([0, 7]), jax.ShapeDtypeStruct(shape, np.float32))
+    kernels = lowered.compile().as_text().split("\n\n")
     # Only the cipher rotates, and so only it shifts whole arrays right.
     ciphers = [text for text in kernels if re.search(r"\d\]\S* shift-right-logical\(", text)]
     assert len(ciphers) == 1
