@@ -40,13 +40,16 @@ class Target(NamedTuple):
     def only_counted(self, values: Array) -> Array:
         return values if self.counted is None else jnp.where(self.counted, values, 0)
 
-    def gradient(self, probs: Array, weight: Array, axis: int) -> Array:
-        """The gradient of `sum(weight * losses)` with respect to the logits."""
-        t = self.labels
-        if not self.is_dense:
-            t = jnp.where(_is_label(probs, t, axis), jnp.asarray(self.peak, probs.dtype), 0)
-            t = t if self.floor is None else t + self.floor
-        return self.only_counted((probs * self.mass(axis) - t) * weight)
+    def gradient(self, exps: Array, total: Array | float, weight: Array, axis: int) -> Array:
+        """The logits' gradient of `sum(weight * losses)`, where `probs` is `exps / total`."""
+        if self.is_dense:
+            excess = exps * self.mass(axis) - self.labels * total
+        else:
+            excess = exps if self.floor is None else exps - self.floor * total
+            is_label = _is_label(exps, self.labels, axis)
+            excess = jnp.where(is_label, excess - self.peak * total, excess)
+        # One division a row, which also keeps the work on `weight` out of the inner loop.
+        return self.only_counted(excess * (weight / total))
 
 
 def align(labels: Array, logits: Array, axis: int) -> Array:
@@ -139,13 +142,13 @@ def _backward(axis: int, saved: Any, cotangents: Any) -> tuple[Array | None, Tar
     # The select changes no result. Without it XLA shares the forward pass's exponentials,
     # and storing and reloading them takes two more trips through memory.
     shifted = _widen(logits) - jnp.where(total > 0, top, 0)
-    probs = jnp.exp(shifted) / total
+    exps = jnp.exp(shifted)
     terms, of_target = [], None
     if of_probs is not None:
-        of_probs = _widen(of_probs)
+        probs, of_probs = exps * (1 / total), _widen(of_probs)
         terms.append(probs * (of_probs - (probs * of_probs).sum(axis, keepdims=True)))
     if of_losses is not None:
-        terms.append(target.gradient(probs, of_losses, axis))
+        terms.append(target.gradient(exps, total, of_losses, axis))
         if target.is_dense:
             of_labels = of_losses * (jnp.log(total) - _possible(target.labels, shifted))
             of_target = Target(of_labels, None)  # type: ignore[arg-type]

@@ -51,7 +51,7 @@ def _softmax_output(
         stray = (target.labels < 0) | (target.labels >= logits.shape[axis])
         stray = stray if target.counted is None else stray & target.counted
         # A product, so that the row's gradient is NaN as well.
-        losses *= jnp.where(stray, np.nan, np.ones((), losses.dtype))
+        losses *= jnp.where(stray, np.nan, jnp.ones_like(losses))
     if reduction == "none":
         return probs, losses.squeeze(axis)
     loss = lax.psum(losses.sum(), mapped)

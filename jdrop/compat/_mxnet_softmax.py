@@ -133,6 +133,7 @@ def _target(x: Array, inputs: _Inputs, options: _Options, dense: bool) -> tuple[
     if options.no_gradient:
         raise ValueError(options.no_gradient)
     label, grad_scale, alpha = lax.stop_gradient(inputs)
+    assert label is not None
     axis, classes, dtype = options.axis, x.shape[options.axis], working_dtype(x.dtype)
     weight = jnp.asarray(grad_scale, dtype)
     if dense:
@@ -153,9 +154,10 @@ def _target(x: Array, inputs: _Inputs, options: _Options, dense: bool) -> tuple[
         alpha = jnp.asarray(alpha, dtype)
         floor, missing = (alpha / (classes - 1), missing) if classes > 1 else (missing, alpha)
         peak = nan_unless_valid(alpha, 1 - alpha - floor)
-    stray = (label < 0) | (label >= classes)  # Such a label matches no class.
-    peak, missing = jnp.where(stray, 0, peak), jnp.where(stray, missing + peak, missing)
-    return Target(label, peak, floor, valid if options.use_ignore else None, missing), weight
+    # A label out of range matches no class, so its row loses the peak.
+    lost = peak * ((label < 0) | (label >= classes)).astype(dtype)
+    counted = valid if options.use_ignore else None
+    return Target(label, peak - lost, floor, counted, missing + lost), weight
 
 
 def _is_dense(data: Array, inputs: _Inputs) -> bool:
@@ -169,7 +171,7 @@ def _probs(data: Array, options: _Options) -> Array:
 def _gradient(probs: Array, inputs: _Inputs, options: _Options) -> Array:
     viewed = probs.reshape(options.view)
     target, weight = _target(viewed, inputs, options, _is_dense(probs, inputs))
-    return target.gradient(viewed, weight, options.axis).reshape(probs.shape)
+    return target.gradient(viewed, 1.0, weight, options.axis).reshape(probs.shape)
 
 
 def _layer(data: Array, inputs: _Inputs, options: _Options, out_grad: bool) -> Array:
@@ -184,7 +186,8 @@ def _forward(data: Any, inputs: Any, options: _Options, out_grad: bool) -> tuple
 def _backward(options: _Options, out_grad: bool, saved: Any, cotangent: Any) -> tuple[Any, None]:
     if isinstance(cotangent, SymbolicZero):  # The output is only logged, so it must not train.
         return None, None
-    gradient = _gradient(*saved, options)
+    probs, inputs = saved
+    gradient = _gradient(probs, inputs, options)
     if out_grad:
         gradient *= cotangent.astype(gradient.dtype)
     return gradient.astype(cotangent.dtype), None
