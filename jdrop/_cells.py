@@ -43,9 +43,8 @@ def zone(mix: Callable[[list[Array], list[Array]], Any], previous: Any, step: An
     An output that is a leaf of the carry, as in all of Flax's cells, follows that leaf.
     """
     carry, outputs = step
-    leaves, structure = jax.tree.flatten(carry)
-    pairs = zip(structure.flatten_up_to(previous), leaves, strict=True)
-    pairs = [(old, new) for old, new in pairs if jnp.issubdtype(new.dtype, jnp.inexact)]
+    leaves = zip(jax.tree.leaves(previous), jax.tree.leaves(carry), strict=True)
+    pairs = [(old, new) for old, new in leaves if jnp.issubdtype(new.dtype, jnp.inexact)]
     mixed = mix([old for old, _ in pairs], [new for _, new in pairs])
     replaced = {id(new): value for (_, new), value in zip(pairs, mixed, strict=True)}
     return jax.tree.map(lambda leaf: replaced.get(id(leaf), leaf), (carry, outputs))
@@ -79,7 +78,7 @@ def is_active(rates: tuple[Any, ...], deterministic: Any) -> bool:
 
 def may_drop(rate: Any) -> bool:
     """Whether a rate is anything but a static 0."""
-    return isinstance(rate, Array) or _checks.rate(rate) != 0
+    return isinstance(rate, Array) or not _checks.is_off(_checks.rate(rate))
 
 
 def masked_step(

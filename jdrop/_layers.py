@@ -76,7 +76,7 @@ def is_identity(rate: Any, deterministic: Any, scaling: str) -> bool:
     """Whether plain dropout hands back its input unexamined, as Flax's does."""
     if isinstance(rate, Array):
         return deterministic is True and scaling == "train"
-    return _checks.rate(rate) == 0 or (deterministic is True and scaling == "train")
+    return _checks.is_off(_checks.rate(rate)) or (deterministic is True and scaling == "train")
 
 
 def bind_options(attention_fn: Callable[..., Any], axis_name: Any, forward_mode: bool) -> Any:

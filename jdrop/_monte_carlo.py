@@ -1,5 +1,6 @@
 """Monte Carlo dropout for any model: the loop over samples, and their moments."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -36,7 +37,8 @@ def moments(sample: Sample, count: int) -> tuple[Any, Any]:
     zeros = [jnp.zeros_like(y, jnp.promote_types(y.dtype, np.float32)) for y in outputs]
     first = np.uint32(0), zeros, [zero.real for zero in zeros]
     (_, means, squares), _ = lax.scan(update, first, length=count)
-    return structure.unflatten(means), structure.unflatten(total / count for total in squares)
+    variances = [total / count for total in squares]
+    return jax.tree.unflatten(structure, means), jax.tree.unflatten(structure, variances)
 
 
 def _refresh(leaf: Array | None, salt: Array) -> Array | None:
@@ -79,5 +81,5 @@ def run(
     try:
         hash(plan)
     except TypeError:  # Such as a Linen module with an array in a field.
-        return jax.jit(lambda *args: _summarize(*args, plan))(key, arrays)
+        return jax.jit(functools.partial(_summarize, plan=plan))(key, arrays)
     return _summarize_cached(key, arrays, plan)

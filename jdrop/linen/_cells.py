@@ -115,8 +115,15 @@ class ZoneoutCell(_Wrapper):
         previous, keys = _cells.check_carry(carry, random)
 
         def mix(key: Array | None, old: Any, new: Any) -> Any:
-            options = {"deterministic": self.deterministic, "forward_mode": self.forward_mode}
-            return zoneout(key, old, new, self.rate, axis_name=(), **options)[0]
+            return zoneout(
+                key,
+                old,
+                new,
+                self.rate,
+                deterministic=self.deterministic,
+                axis_name=(),
+                forward_mode=self.forward_mode,
+            )[0]
 
         split, now = lambda key: tuple(jax.random.split(key)), None
         if random:

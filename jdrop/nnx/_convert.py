@@ -36,6 +36,7 @@ def convert(model: Model, *, axis_name: AxisName = None, forward_mode: bool = Fa
     """
     axis_name = _layers.hashable_axes(axis_name)
     ours = _layers.bind_options(attention_fn, axis_name, forward_mode)
+    options = {"scaling": "train", "axis_name": axis_name, "forward_mode": forward_mode}
     copy = nnx.clone(model, graph=True)
     skips, converted = [], False
     node: Any
@@ -43,7 +44,8 @@ def convert(model: Model, *, axis_name: AxisName = None, forward_mode: bool = Fa
         if type(node) is nnx.Dropout:
             # In place: a constructor would fork the stream, and a tuple's items can't be replaced.
             node.__class__ = Dropout
-            node.scaling, node.axis_name, node.forward_mode = "train", axis_name, forward_mode
+            for name, value in options.items():
+                setattr(node, name, value)
             converted = True
         elif isinstance(node, nnx.Dropout) and not isinstance(node, Dropout):
             skips.append(_layers.skipped(path, node))

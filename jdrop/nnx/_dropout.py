@@ -82,8 +82,11 @@ class Dropout(Stochastic, nnx.Dropout):
             The outputs, with the mask if asked for.
         """
         flag = self.deterministic if deterministic is None else deterministic
-        if flag is True and rate is None and not return_mask and self.scaling == "train":
-            return inputs  # Evaluation costs no more than Flax's: not even a function call.
+        if rate is None and not return_mask:  # The usual shortcuts, inline to match Flax's cost.
+            if flag is True and self.scaling == "train":
+                return inputs
+            if flag is False and type(self.rate) is float and self.rate == 0:
+                return inputs
         flag, rate = self._flag(flag), read_rate(self.rate if rate is None else rate)
         if not return_mask and _layers.is_identity(rate, flag, self.scaling):
             return inputs

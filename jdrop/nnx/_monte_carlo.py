@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from flax import nnx
+from jax import Array
 from jax.typing import ArrayLike
 
-from jdrop import _monte_carlo
+from jdrop import _layers, _monte_carlo
 from jdrop.nnx._layer import Stochastic
 
 Method = str | Callable[..., Any]
@@ -40,10 +41,14 @@ def _forward(graphdef: Any, state: Any, method: Method) -> Any:
     return method(model, *args, **kwargs)
 
 
-def _run(summary: Any, key: Any, count: Any, method: Method, model: Any, *inputs: Any) -> Any:
+def _run(
+    summary: Any, key: Any, count: Any, method: Method, model: Any, args: Any, kwargs: Any
+) -> Any:
+    if isinstance(kwargs.get("rngs"), Array):  # Only typed keys are refreshed.
+        kwargs["rngs"] = _layers.typed_key(kwargs["rngs"], "rngs")
     if getattr(method, "__self__", None) is model:  # A bound method would run the original.
         method = method.__func__  # type: ignore[union-attr]
-    graphdef, state = nnx.split((model, *inputs), graph=True)
+    graphdef, state = nnx.split((model, args, kwargs), graph=True)
     return _monte_carlo.run(summary, key, count, _forward, graphdef, state, method)
 
 
