@@ -10,7 +10,7 @@ from flax import nnx
 from tqdm import tqdm
 from transformer import KINDS
 
-STEPS = 600
+STEPS = 800
 
 
 class Run:

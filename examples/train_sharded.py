@@ -99,7 +99,7 @@ def launch(arguments: list[str], processes: int) -> int:
             time.sleep(0.1)
         return int(any(codes))
     finally:
-        for worker in workers:
+        for worker in reversed(workers):  # The coordinator last, or the others report its loss.
             worker.kill()
             worker.wait()
 
@@ -160,6 +160,10 @@ def say(message: str) -> None:
 def open_checkpoints(options: argparse.Namespace, vocabulary: int) -> ocp.CheckpointManager:
     sizes = {name: getattr(options, name) for name in ("context", "width", "heads", "layers")}
     sizes |= {"vocabulary": vocabulary, "dropout": options.rate > 0}
+    try:
+        options.checkpoints.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"--checkpoints must be a directory that can be made: {error}") from None
     manager = ocp.CheckpointManager(
         options.checkpoints.resolve(),
         options=ocp.CheckpointManagerOptions(max_to_keep=2, enable_async_checkpointing=False),

@@ -31,8 +31,8 @@ def make_parser(description: str, steps: int) -> argparse.ArgumentParser:
     for name, kind, default, meaning in [
         ("--steps", positive, steps, "training steps"),
         ("--rate", float, 0.1, "dropout rate"),
-        ("--batch", positive, 8, "windows of text in a step"),
-        ("--context", positive, 128, "characters in a window"),
+        ("--batch", positive, 16, "windows of text in a step"),
+        ("--context", positive, 64, "characters in a window"),
         ("--width", positive, 128, "features of each character"),
         ("--heads", positive, 4, "attention heads"),
         ("--layers", positive, 2, "transformer blocks"),

@@ -52,7 +52,7 @@ class Transformer(nnx.Module):
         self,
         vocabulary: int,
         *,
-        context: int = 128,
+        context: int = 64,
         width: int = 128,
         heads: int = 4,
         layers: int = 2,

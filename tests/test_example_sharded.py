@@ -101,6 +101,11 @@ def test_attention_and_mlp_weights_are_split_with_their_moments(script):
     assert split == [10, 20]  # Six kernels and four biases; two moments of each.
 
 
+def test_checkpoints_need_a_directory(script):
+    with pytest.raises(script.UsageError, match="--checkpoints must be a directory"):
+        script.open_checkpoints(script.parse(["--checkpoints", __file__]), vocabulary=7)
+
+
 def test_a_checkpoint_of_another_model_is_refused(script, tmp_path):
     options = script.parse(["--checkpoints", str(tmp_path)])
     with script.open_checkpoints(options, vocabulary=7) as manager:

@@ -71,7 +71,7 @@ def test_the_default_text_needs_no_file(train):
         ("--text absent.txt", "cannot read absent.txt: No such file"),
         ("--text .", "cannot read .: Is a directory"),
         ("--text binary.txt", "binary.txt is not UTF-8 at byte 2"),
-        ("--text short.txt", "short.txt has 5 characters, but --context 128 needs 1290"),
+        ("--text short.txt", "short.txt has 5 characters, but --context 64 needs 650"),
         ("--rate 10", "--rate must be at least 0 and below 1, got 10"),
         ("--width 30", "--width 30 must be a multiple of --heads 4"),
     ],
