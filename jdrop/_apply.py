@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jdrop import _checks, _sharding
 from jdrop._checks import Flag, Rate
-from jdrop._packed import PackedMask
+from jdrop._packed import PackedMask, unpack_beside
 
 Scaling = Literal["train", "inference"]
 Mask = PackedMask | Array
@@ -23,7 +23,7 @@ def working_dtype(dtype: DTypeLike) -> np.dtype:
 
 def unpack_for(mask: Mask, x: Array) -> Array:
     """The mask as bools, sharded to match `x`."""
-    keep = mask.unpack() if isinstance(mask, PackedMask) else mask
+    keep = unpack_beside(mask, x.dtype) if isinstance(mask, PackedMask) else mask
     return _sharding.reshard(keep, _sharding.explicit(x, keep.shape))
 
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jdrop import _checks, _sharding
 from jdrop._apply import working_dtype
-from jdrop._blockwise import Masks, Operands, attend, hidden_logit
+from jdrop._blockwise import Masks, Operands, attend, beside_queries, hidden_logit
 from jdrop._dropout import Chance, check_chance
 from jdrop._sharding import AxisName
 from jdrop._tiles import Problem
@@ -94,7 +94,7 @@ def _attention(
         per_example(masks.key_segments, 1, keys),
     )
     out, *rows = attend(problem, operands, masks, chance, forward_mode)
-    largest, total = (lax.stop_gradient(x).transpose(0, 3, 1, 2, 4) for x in rows)
+    largest, total = (beside_queries(lax.stop_gradient(x)) for x in rows)
 
     only_causal = problem.before is None and problem.after == 0
     if problem.banded and (jax.tree.leaves((masks, bias)) or not only_causal):
@@ -240,6 +240,7 @@ def dot_product_attention(
     chance = check_chance(dropout_key, split, rate, flag, axis_name, shared=False)
     problem = Problem(
         (batch, key_heads, heads // key_heads, queries, keys),
+        depth,
         (1, 1, queries, keys) if broadcast_dropout else weights_shape,
         *band,
         precision,

@@ -5,7 +5,7 @@ weights again, and draws its dropout mask again.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +14,14 @@ from jax import Array, lax
 
 from jdrop import _sharding
 from jdrop._apply import kept_scale
+from jdrop._contraction import contract
 from jdrop._draw import draw_tile
 from jdrop._dropout import Chance
-from jdrop._tiles import WEIGHTS, Problem, Tile, Tiling, on_each_platform
-
-QUERIES, KEYS = "bthgd", "bshd"
-_LAYOUTS = (QUERIES, KEYS, KEYS, WEIGHTS)
+from jdrop._tiles import KEYS, QUERIES, WEIGHTS, Problem, Tile, Tiling, on_each_platform
 
 
 class Operands(NamedTuple):
-    """What attention is differentiable in, in the layouts above."""
+    """What attention is differentiable in."""
 
     query: Array
     key: Array
@@ -31,6 +29,10 @@ class Operands(NamedTuple):
     bias: Array | None
     scale: Array
     """Its dtype is the one in which to accumulate."""
+
+    @property
+    def layouts(self) -> Any:
+        return self._make((QUERIES, KEYS, KEYS, None if self.bias is None else WEIGHTS, ""))
 
 
 class Masks(NamedTuple):
@@ -50,7 +52,10 @@ class Result(NamedTuple):
     total: Array
 
 
-def hidden_logit(dtype: np.dtype) -> Array:
+_RESULT_LAYOUTS = Result._make((QUERIES, WEIGHTS, WEIGHTS))
+
+
+def hidden_logit(dtype: np.dtype) -> Any:
     """Finite, as in Flax, so that a row with no visible key weighs all keys alike."""
     return jnp.finfo(dtype).min
 
@@ -59,41 +64,32 @@ class _Pass:
     """The work on one tile that the forward and backward passes share."""
 
     def __init__(
-        self, tiling: Tiling, on_cpu: bool, operands: Operands, masks: Masks, chance: Chance | None
+        self, tiling: Tiling, operands: Operands, masks: Masks, chance: Chance | None
     ) -> None:
         self.tiling, self.problem, self.chance = tiling, tiling.problem, chance
-        self.scale, self.dtype = operands.scale, operands.scale.dtype
-        # A CPU multiplies half precision no faster, so it may as well not round.
-        self.factor_dtype = self.dtype if on_cpu else operands.query.dtype
-        self.arrays = [
-            None if x is None else tiling.pad(x, layout)
-            for x, layout in zip(operands, _LAYOUTS, strict=False)
-        ]
+        self.dtype = operands.scale.dtype
+        self.operands = jax.tree.map(tiling.pad, operands, operands.layouts)
         self.masks = jax.tree.map(lambda x: tiling.pad(x, WEIGHTS), masks)
         self.kept_scale = 1 if chance is None else kept_scale(chance.active_rate, self.dtype)
 
-    def full(self, shape: tuple[int, ...], layout: str, value: Array | float = 0) -> Array:
+    def full(self, shape: tuple[int, ...], layout: str, value: float = 0) -> Array:
+        """An array for the loop to fill."""
         start = self.tiling.pad(jnp.full(shape, value, self.dtype), layout)
-        return _sharding.vary_like(start, self.arrays)
+        return _sharding.vary_like(start, self.operands)
 
-    def read(self, tile: Tile) -> list[Array]:
-        pairs = zip(self.arrays, _LAYOUTS, strict=True)
-        return [None if x is None else tile.read(x, layout) for x, layout in pairs]  # type: ignore
+    def read(self, tile: Tile) -> Operands:
+        return jax.tree.map(tile.read, self.operands, self.operands.layouts)
 
-    def product(self, left: Array, right: Array, layouts: str) -> Array:
-        left, right = left.astype(self.factor_dtype), right.astype(self.factor_dtype)
-        return jnp.einsum(
-            layouts,
-            left,
-            right,
-            precision=self.problem.precision,
-            preferred_element_type=self.dtype,
-        )
+    def product(self, left: Array, right: Array, *layouts: str) -> Array:
+        # A CPU multiplies half precision no faster, so it may as well not round.
+        dtype = self.dtype if self.tiling.on_cpu else self.operands.query.dtype
+        left, right = left.astype(dtype), right.astype(dtype)
+        return contract(left, right, layouts, self.problem.precision, self.dtype)
 
-    def logits(self, tile: Tile, query: Array, key: Array, bias: Array | None) -> Array:
-        logits = self.product(query, key, f"{QUERIES},{KEYS}->{WEIGHTS}") * self.scale
-        if bias is not None:
-            logits += bias.astype(self.dtype)
+    def logits(self, tile: Tile, part: Operands) -> Array:
+        logits = self.product(part.query * part.scale, part.key, QUERIES, KEYS, WEIGHTS)
+        if part.bias is not None:
+            logits += part.bias.astype(self.dtype)
 
         masks = jax.tree.map(lambda x: tile.read(x, WEIGHTS), self.masks)
         t, s = tile.positions("t"), tile.positions("s")
@@ -127,13 +123,21 @@ class _Pass:
         return keep.reshape(shape)
 
 
-def _beside_queries(rows: Array) -> Array:
+def beside_queries(rows: Array) -> Array:
     """One number a row, moved from the weights' layout to the queries'."""
     return rows.transpose(0, 3, 1, 2, 4)
 
 
 def _reciprocal(total: Array) -> Array:
     return 1 / jnp.where(total == 0, 1, total)
+
+
+def _sum_depth(x: Array) -> Array:
+    return jnp.matmul(x, jnp.ones(x.shape[-1], x.dtype), precision="highest")[..., None]
+
+
+def _sum_to(x: Array, shape: tuple[int, ...]) -> Array:
+    return x.sum([axis for axis, size in enumerate(shape) if size == 1], keepdims=True)
 
 
 def _crop(x: Array, shape: tuple[int, ...]) -> Array:
@@ -143,36 +147,34 @@ def _crop(x: Array, shape: tuple[int, ...]) -> Array:
 def _attend(problem: Problem, operands: Operands, masks: Masks, chance: Chance | None) -> Result:
     out_shape = (*operands.query.shape[:-1], operands.value.shape[-1])
     rows_shape = (*problem.shape[:-1], 1)
-    layouts = Result(QUERIES, WEIGHTS, WEIGHTS)  # type: ignore
 
-    def run(tiling: Tiling, on_cpu: bool) -> Result:
-        work = _Pass(tiling, on_cpu, operands, masks, chance)
-        whole_rows = tiling.count("s") == 1
+    def run(tiling: Tiling) -> Result:
+        work = _Pass(tiling, operands, masks, chance)
+        whole_rows, hidden = tiling.count("s") == 1, hidden_logit(work.dtype)
 
         def normalise(out: Array, total: Array) -> Array:
-            return out * _beside_queries(work.kept_scale * _reciprocal(total))
+            return out * beside_queries(work.kept_scale * _reciprocal(total))
 
         def step(state: Result, tile: Tile) -> Result:
-            query, key, value, bias = work.read(tile)
-            logits = work.logits(tile, query, key, bias)
-            so_far = jax.tree.map(tile.read, state, layouts)
-            floor = hidden_logit(work.dtype) if whole_rows else so_far.largest
-            largest = jnp.maximum(floor, lax.stop_gradient(logits).max(-1, keepdims=True))
-            weights = jnp.exp(logits - largest)
-            total = weights.sum(-1, keepdims=True)
-            kept = jnp.where(work.keep(tile), weights, 0)
-            out = work.product(kept, value, f"{WEIGHTS},{KEYS}->{QUERIES}")
+            part, so_far = work.read(tile), jax.tree.map(tile.read, state, _RESULT_LAYOUTS)
+            logits = work.logits(tile, part)
+            largest = lax.stop_gradient(logits).max(-1, keepdims=True)
+            largest = jnp.maximum(largest, hidden if whole_rows else so_far.largest)
+            exps = jnp.exp(logits - largest)
+            total = exps.sum(-1, keepdims=True)
+            kept = jnp.where(work.keep(tile), exps, 0)
+            out = work.product(kept, part.value, WEIGHTS, KEYS, QUERIES)
             if whole_rows:
                 out = normalise(out, total)
             else:
                 shrink = jnp.exp(so_far.largest - largest)
                 total += so_far.total * shrink
-                out += so_far.out * _beside_queries(shrink)
-            return jax.tree.map(tile.write, state, layouts, Result(out, largest, total))
+                out += so_far.out * beside_queries(shrink)
+            return jax.tree.map(tile.write, state, _RESULT_LAYOUTS, Result(out, largest, total))
 
         start = Result(
             work.full(out_shape, QUERIES),
-            work.full(rows_shape, WEIGHTS, hidden_logit(work.dtype)),
+            work.full(rows_shape, WEIGHTS, hidden),
             work.full(rows_shape, WEIGHTS),
         )
         out, largest, total = tiling.loop(step, start)
@@ -195,49 +197,47 @@ def _forward(
 def _backward(problem: Problem, saved: Saved, cotangents: Result) -> tuple[Operands, None, None]:
     operands, masks, chance, result = saved
 
-    def run(tiling: Tiling, on_cpu: bool) -> list[Array | None]:
-        work = _Pass(tiling, on_cpu, operands, masks, chance)
-        d_outs = tiling.pad(cotangents.out, QUERIES)
-        # The mean of a row's weight gradients, which the softmax takes from each of them.
-        means = (cotangents.out * result.out).sum(-1, keepdims=True).transpose(0, 2, 3, 1, 4)
+    def run(tiling: Tiling) -> Operands:
+        work = _Pass(tiling, operands, masks, chance)
+        outs = [tiling.pad(x, QUERIES) for x in (result.out, cotangents.out)]
         rows = (
             tiling.pad(result.largest, WEIGHTS, np.inf),
             tiling.pad(_reciprocal(result.total), WEIGHTS),
-            tiling.pad(means - cotangents.total * result.total, WEIGHTS),
+            tiling.pad(cotangents.total * result.total, WEIGHTS),  # Only second derivatives use it.
         )
 
-        def step(sums: list[Array | None], tile: Tile) -> list[Array | None]:
-            query, key, value, bias = work.read(tile)
-            largest, share, mean = (tile.read(x, WEIGHTS) for x in rows)
-            d_out, keep = tile.read(d_outs, QUERIES), work.keep(tile)
-            weights = jnp.exp(work.logits(tile, query, key, bias) - largest) * share
-            d_weights = work.product(d_out, value, f"{QUERIES},{KEYS}->{WEIGHTS}")
-            d_logits = weights * (jnp.where(keep, d_weights, 0) * work.kept_scale - mean)
-            d_logits *= largest > hidden_logit(work.dtype)
-            kept = jnp.where(keep, weights, 0)
-            parts = [
-                work.product(d_logits, key, f"{WEIGHTS},{KEYS}->{QUERIES}"),
-                work.product(d_logits, query, f"{WEIGHTS},{QUERIES}->{KEYS}") * work.scale,
-                work.product(kept, d_out, f"{WEIGHTS},{QUERIES}->{KEYS}") * work.kept_scale,
-            ]
-            if bias is not None:
-                shared = [axis for axis, size in enumerate(bias.shape) if size == 1]
-                parts.append(d_logits.sum(shared, keepdims=True))
-            return [
-                tile.write(total, layout, tile.read(total, layout) + part)
-                for total, layout, part in zip(sums, _LAYOUTS, parts, strict=False)
-            ]
+        def step(sums: Operands, tile: Tile) -> Operands:
+            part, keep = work.read(tile), work.keep(tile)
+            out, d_out = (tile.read(x, QUERIES) for x in outs)
+            largest, share, of_total = (tile.read(x, WEIGHTS) for x in rows)
+            exps = jnp.exp(work.logits(tile, part) - largest)
+            d_kept = work.product(d_out, part.value, QUERIES, KEYS, WEIGHTS) * work.kept_scale
+            # The softmax takes the row's weighted mean from the gradient of each weight.
+            mean = _sum_depth(out * d_out).transpose(0, 2, 3, 1, 4) - of_total
+            unless_empty = jnp.where(largest > hidden_logit(work.dtype), share, 0)
+            d_logits = exps * unless_empty * (jnp.where(keep, d_kept, 0) - mean)
+            d_scaled_query = work.product(d_logits, part.key, WEIGHTS, KEYS, QUERIES)
+            kept = jnp.where(keep, exps, 0) * share
+            gradients = Operands(
+                d_scaled_query * part.scale,
+                work.product(part.query * part.scale, d_logits, QUERIES, WEIGHTS, KEYS),
+                work.product(d_out, kept, QUERIES, WEIGHTS, KEYS) * work.kept_scale,
+                None if part.bias is None else _sum_to(d_logits, part.bias.shape),
+                (d_scaled_query * part.query).sum(),
+            )
 
-        given = [x for x in operands[:4] if x is not None]
-        sums = tiling.loop(
-            step, [work.full(x.shape, a) for x, a in zip(given, _LAYOUTS, strict=False)]
-        )
-        return [_crop(total, x.shape) for total, x in zip(sums, given, strict=True)]
+            def add(total: Array, layout: str, gradient: Array) -> Array:
+                if tiling.revisits(layout):
+                    gradient += tile.read(total, layout)
+                return tile.write(total, layout, gradient)
 
-    d_query, d_key, d_value, *d_bias = on_each_platform(problem, run)
-    d_scale = (d_query * operands.query.astype(d_query.dtype)).sum()
-    gradients = Operands(d_query * operands.scale, d_key, d_value, (*d_bias, None)[0], d_scale)
-    return jax.tree.map(lambda d, x: d.astype(x.dtype), gradients, operands), None, None
+            return jax.tree.map(add, sums, operands.layouts, gradients)
+
+        zeros = jax.tree.map(lambda x, axes: work.full(x.shape, axes), operands, operands.layouts)
+        sums = tiling.loop(step, zeros)
+        return jax.tree.map(lambda d, x: _crop(d, x.shape).astype(x.dtype), sums, operands)
+
+    return on_each_platform(problem, run), None, None
 
 
 _attend_with_vjp = jax.custom_vjp(_attend, nondiff_argnums=(0,))

@@ -181,7 +181,7 @@ def axes(values: Any, ndim: int, name: str) -> tuple[int, ...]:
 def rank(x: Array, least: int, layout: str) -> None:
     """Enough axes for the operation's `layout`."""
     if x.ndim < least:
-        raise ValueError(f"x needs at least {least} axes, {layout}; got shape {x.shape}.")
+        raise ValueError(f"x has too few axes: {layout} needs {least}, got shape {x.shape}.")
 
 
 def broadcasts(name: str, small: Sequence[int], full: Sequence[int]) -> None:

@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jdrop import _sharding
 from jdrop._apply import working_dtype
+from jdrop._fusion import on_one_cpu, pin_floats, reduce
 
 
 class Target(NamedTuple):
@@ -95,9 +96,9 @@ def softmax(logits: Array, axis: int) -> tuple[Array, Array, Array]:
     beside a huge logit, so the two are never added.
     """
     x = _widen(logits)
-    top = lax.stop_gradient(x).max(axis, keepdims=True)
+    top = reduce(jnp.maximum, lax.stop_gradient(x), axis)
     exps = jnp.exp(x - top)
-    total = exps.sum(axis, keepdims=True)
+    total = reduce(jnp.add, exps, axis)
     return exps / total, top, total
 
 
@@ -118,7 +119,9 @@ def _losses(logits: Array, target: Target, top: Array, total: Array, axis: int) 
             score += 2 * floor * _possible(floor, halves.sum(axis, keepdims=True))
     if target.missing is not None:
         score -= target.missing * top
-    return target.only_counted(target.mass(axis) * jnp.log(total) - score)
+    losses = target.only_counted(target.mass(axis) * jnp.log(total) - score)
+    # Fused into the sum that follows, the logarithm would not be vectorised.
+    return on_one_cpu(logits.size, lambda: pin_floats(losses), lambda: losses)
 
 
 def _outputs(logits: Array, target: Target | None, axis: int) -> tuple[Any, Any]:
@@ -139,14 +142,15 @@ def _forward(logits: Any, target: Any, axis: int) -> tuple[Any, Any]:
 def _backward(axis: int, saved: Any, cotangents: Any) -> tuple[Array | None, Target | None]:
     logits, target, top, total = saved
     of_probs, of_losses = (None if isinstance(c, SymbolicZero) else c for c in cotangents)
-    # The select changes no result. Without it XLA shares the forward pass's exponentials,
-    # and storing and reloading them takes two more trips through memory.
-    shifted = _widen(logits) - jnp.where(total > 0, top, 0)
+    # The select changes no result, but keeps XLA from sharing the forward pass's exponentials.
+    # An accelerator computes them again faster than it stores them. A CPU does not.
+    top = lax.platform_dependent(cpu=lambda: top, default=lambda: jnp.where(total > 0, top, 0))
+    shifted = _widen(logits) - top
     exps = jnp.exp(shifted)
     terms, of_target = [], None
     if of_probs is not None:
         probs, of_probs = exps * (1 / total), _widen(of_probs)
-        terms.append(probs * (of_probs - (probs * of_probs).sum(axis, keepdims=True)))
+        terms.append(probs * (of_probs - reduce(jnp.add, probs * of_probs, axis)))
     if of_losses is not None:
         terms.append(target.gradient(exps, total, of_losses, axis))
         if target.is_dense:

@@ -64,11 +64,15 @@ def draw(
     axis = axis or packed_axis(shape)
     grid = word_grid(shape, axis)
     sharding = _sharding.for_words(sharding, shape, axis)
-    words = decide(random_words(key, grid, BLOCKS, sharding), rate)
-    if used := (shape or (1,))[axis] % WORD:
-        index = lax.broadcasted_iota(np.uint32, grid, axis % len(grid), out_sharding=sharding)
-        words &= jnp.where(index == np.uint32(grid[axis] - 1), np.uint32(2**used - 1), _ALL)
-    return from_words(materialize(words, axis), shape, axis)
+
+    def words(drawn: tuple[int, ...]) -> Array:
+        keep = decide(random_words(key, grid, BLOCKS, sharding, [(0, n) for n in drawn]), rate)
+        if used := (shape or (1,))[axis] % WORD:
+            index = lax.broadcasted_iota(np.uint32, drawn, axis % len(grid), out_sharding=sharding)
+            keep &= jnp.where(index == np.uint32(grid[axis] - 1), np.uint32(2**used - 1), _ALL)
+        return keep
+
+    return from_words(materialize(words, grid, axis), shape, axis)
 
 
 def draw_tile(
@@ -76,11 +80,14 @@ def draw_tile(
 ) -> Array:
     """Draws one tile of `draw`'s mask, as bools. It must not start inside a word."""
     axis = packed_axis(shape)
-    sizes = [size for _, size in tile]
-    word_tile = list(tile)
-    word_tile[axis] = (tile[axis][0] // WORD, word_grid(sizes, axis)[axis])
-    words = decide(random_words(key, word_grid(shape, axis), BLOCKS, tile=word_tile), rate)
-    return from_words(materialize(words, axis), sizes, axis).unpack()
+    starts, sizes = map(list, zip(*tile, strict=True))
+    starts[axis] //= WORD
+
+    def words(drawn: tuple[int, ...]) -> Array:
+        part = list(zip(starts, drawn, strict=True))
+        return decide(random_words(key, word_grid(shape, axis), BLOCKS, tile=part), rate)
+
+    return from_words(materialize(words, word_grid(sizes, axis), axis), sizes, axis).unpack()
 
 
 def draw_mask(

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 
 from jdrop import _sharding
-from jdrop._fusion import materialize
+from jdrop._fusion import apart, pin
 from jdrop._threefry import random_words
 
 
@@ -28,16 +28,10 @@ def element_words(key: Array, shape: tuple[int, ...], sharding: NamedSharding | 
     blocks = -(-length // 4)
     whole_blocks = _sharding.for_words(sharding, shape, -1)
 
-    @jax.jit
     def compute() -> Array:
         return _interleave(random_words(key, (*rows, blocks), 1, whole_blocks))
 
-    def compute_apart() -> Array:
-        # JAX 0.10 on CPU would fuse even a materialized result into an elementwise consumer,
-        # whose loop has no four to hoist from. Nothing fuses out of a branch.
-        opaque = lax.optimization_barrier(jnp.asarray(True))
-        return lax.cond(opaque, compute, lambda: jnp.zeros_like(compute()))
-
-    words = lax.platform_dependent(cpu=compute_apart, default=lambda: materialize(compute(), 0))
+    # An elementwise consumer's loop has no four to hoist from, so the words must stay apart.
+    words = lax.platform_dependent(cpu=lambda: apart(compute), default=lambda: pin(compute()))
     words = lax.reshape(words, (*rows, 4 * blocks), out_sharding=whole_blocks)
     return _sharding.reshard(words[..., :length].reshape(shape), sharding)

@@ -12,6 +12,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jdrop import _checks, _sharding
+from jdrop._fusion import apart, on_one_cpu
 
 WORD = 32
 _FEW_WORDS = 1024
@@ -82,7 +83,7 @@ class PackedMask:
     def unpack(self) -> Array:
         """The mask as a bool array, True where kept."""
         if self.axis is None:
-            return self.words != 0
+            return self.words & 1 != 0
         bits = jnp.expand_dims(self.words, self.axis) & _bit_values(self.words.ndim + 1, self.axis)
         padded = list(self.words.shape)
         padded[self.axis] *= WORD
@@ -115,6 +116,28 @@ def from_words(words: Array, shape: Sequence[int], axis: int) -> PackedMask:
     if not shape:
         return PackedMask(words[0], None, None)
     return PackedMask(words, axis, shape[axis] if shape[axis] % WORD else None)
+
+
+def unpack_beside(mask: PackedMask, dtype: np.dtype) -> Array:
+    """`mask.unpack()`, for a loop over data of `dtype`.
+
+    Two layouts leave a CPU with a scalar loop, so it unpacks them in a kernel of their own:
+    a single row that ends inside a word, and half precision in short rows across the bits.
+    """
+    if mask.axis is None:
+        return mask.unpack()
+    shape, axis = mask.shape, mask.axis
+    size, run = math.prod(shape), math.prod(shape[axis:][1:])
+    ragged_row = mask.length == size
+    if not (ragged_row or (dtype.itemsize == 2 and run >= WORD and shape[-1] < WORD // 2)):
+        return mask.unpack()
+
+    def in_long_rows() -> Array:
+        bits = apart(lambda: mask.words.reshape(-1, 1, run) & _bit_values(3, -2) != 0)
+        padded = bits.reshape(*shape[:axis], -1, *shape[axis:][1:])
+        return lax.slice_in_dim(padded, 0, shape[axis], axis=axis)
+
+    return on_one_cpu(size, in_long_rows, mask.unpack)
 
 
 @jax.jit(static_argnames="axis")

@@ -26,6 +26,11 @@ def _shards(sharding: NamedSharding, entry: Any) -> int:
     return math.prod(sharding.mesh.shape.get(name, 1) for name in _names(entry))
 
 
+def may_be_sharded() -> bool:
+    """Whether arrays may be split. On an Auto mesh only the compiler knows which ones are."""
+    return jax.device_count() > 1
+
+
 def explicit(x: Array, shape: Sequence[int] | None = None) -> NamedSharding | None:
     """The sharding of `x` on an Explicit mesh, or of an array of `shape` that goes with it.
 

@@ -9,6 +9,8 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
+from jdrop._fusion import pin
+
 # The fewest rounds that pass BigCrush, according to the cipher's authors.
 ROUNDS = 12
 
@@ -79,7 +81,8 @@ def random_words(
 
     # The key fills the last words and the counter the first, so that a step from
     # one seed to the next cannot be undone by a step in the counter.
-    data = key if key.dtype == np.uint32 else jax.random.key_data(key)
+    # Pinned, it leaves every layer of a model with the same kernel, which XLA compiles once.
+    data = pin(key if key.dtype == np.uint32 else jax.random.key_data(key))
     key_words = [*[_ZERO] * (4 - len(data)), *data]
     return [
         word

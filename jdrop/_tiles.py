@@ -8,16 +8,16 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array, lax
 
+from jdrop import _sharding
 from jdrop._packed import WORD, packed_axis
 
-WEIGHTS = "bhgts"
+QUERIES, KEYS, WEIGHTS = "bthgd", "bshd", "bhgts"
 
-# Weights in a tile: a CPU's should stay in its cache, and an accelerator's fill the device.
-_CPU_TILE, _CPU_SIDE = 2**18, 512
+# A tile's size and least side. A CPU's should stay in its cache, an accelerator's fill the device.
+_CPU_TILE, _CPU_SIDE = 2**20, 512
 _ACCELERATOR_TILE, _ACCELERATOR_SIDE = 2**26, 512
 
 
@@ -26,6 +26,7 @@ class Problem(NamedTuple):
 
     shape: tuple[int, ...]
     """The weights' shape, in the `WEIGHTS` layout."""
+    depth: int
     mask_shape: tuple[int, ...]
     """The dropout mask's shape: batch, query heads, queries, keys."""
     before: int | None
@@ -73,11 +74,16 @@ class Tiling(NamedTuple):
 
     problem: Problem
     tile: tuple[int, ...]
+    on_cpu: bool
 
     def count(self, axis: str) -> int:
         """How many tiles lie along an axis."""
         index = WEIGHTS.index(axis)
         return -(-self.problem.shape[index] // self.tile[index])
+
+    def revisits(self, layout: str) -> bool:
+        """Whether two tiles may share their part of an array. The weights' axes may broadcast."""
+        return layout == WEIGHTS or any(self.count(a) > 1 for a in WEIGHTS if a not in layout)
 
     def pad(self, x: Array, layout: str, value: float = 0) -> Array:
         """Lengthens `x` to whole tiles."""
@@ -104,7 +110,7 @@ class Tiling(NamedTuple):
         size = dict(zip(WEIGHTS, self.tile, strict=True))
         corners = self._corners()
 
-        def body(state: Any, corner: Array) -> tuple[Any, None]:
+        def body(state: Any, corner: Any) -> tuple[Any, None]:
             return step(state, Tile(dict(zip(WEIGHTS, corner, strict=True)), size)), None
 
         return (lax.scan(body, state, corners) if len(corners) > 1 else body(state, corners[0]))[0]
@@ -137,29 +143,26 @@ def for_accelerator(problem: Problem) -> Tiling:
     """Large tiles over all examples and heads, which may be sharded."""
     batch, heads, group, *_ = problem.shape
     area = max(_ACCELERATOR_TILE // (batch * heads * group), _ACCELERATOR_SIDE**2)
-    return Tiling(problem, (batch, heads, group, *_sides(problem, area)))
-
-
-def _may_be_sharded() -> bool:
-    # On an Auto mesh only the compiler knows, and slicing a sharded axis gathers it.
-    return jax.device_count() > 1
+    return Tiling(problem, (batch, heads, group, *_sides(problem, area)), on_cpu=False)
 
 
 def for_cpu(problem: Problem) -> Tiling:
     """Tiles that fit the cache, of a few examples and heads where those cannot be sharded."""
     batch, heads, group, *_ = problem.shape
-    height, width = _sides(problem, _CPU_SIDE**2 // group)
-    if not _may_be_sharded():
+    size = math.prod(problem.shape)
+    # A sixteenth keeps the memory far below the dense formula's, even for one head.
+    height, width = _sides(problem, max(min(_CPU_TILE, size // 16), _CPU_SIDE**2) // group)
+    if size > _CPU_TILE and not _sharding.may_be_sharded():
         packed = packed_axis(problem.mask_shape)
-        room = _CPU_TILE // (group * height * width)
+        room = _CPU_TILE // (group * height * width + 3 * problem.depth * (group * height + width))
         heads = _divisor(heads, room, WORD if packed == -3 else 1)
         batch = _divisor(batch, room // heads, WORD if packed == -4 else 1)
-    return Tiling(problem, (batch, heads, group, height, width))
+    return Tiling(problem, (batch, heads, group, height, width), on_cpu=True)
 
 
-def on_each_platform(problem: Problem, run: Callable[[Tiling, bool], Any]) -> Any:
-    """Calls `run(tiling, on_cpu)` for the platform that the program is compiled for."""
+def on_each_platform(problem: Problem, run: Callable[[Tiling], Any]) -> Any:
+    """Calls `run` with the tiling for the platform that the program is compiled for."""
     return lax.platform_dependent(
-        cpu=lambda: run(for_cpu(problem), True),
-        default=lambda: run(for_accelerator(problem), False),
+        cpu=lambda: run(for_cpu(problem)),
+        default=lambda: run(for_accelerator(problem)),
     )

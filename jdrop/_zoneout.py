@@ -17,8 +17,7 @@ def _mix(chance: Chance, previous: Array, new: Array, forward_mode: bool) -> tup
     previous = _sharding.reshard(previous.astype(new.dtype), _sharding.explicit(new))
     mask = chance.mask(new)
     taken = unpack_for(mask, new)
-    # Inverting sets the padding bits too, and a packed scalar would read them.
-    others = jax.tree.map(jnp.invert, mask if new.ndim else taken)
+    others = jax.tree.map(jnp.invert, mask)
     one = nan_unless_valid(jnp.asarray(chance.active_rate), jnp.ones((), working_dtype(new.dtype)))
     state = masked_multiply(mask, new, one, forward_mode)
     return state + masked_multiply(others, previous, one, forward_mode), taken

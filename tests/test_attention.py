@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jdrop
-from jdrop import _tiles
+from jdrop import _sharding, _tiles
 from tests.support import KEY, collectives, lower_for_accelerators, make_mesh, mesh_kinds, place
 
 attention = functools.partial(jdrop.dot_product_attention, dropout_key=KEY, dropout_rate=0.25)
@@ -69,7 +69,7 @@ def small_tiles():
         for platform in ("_CPU", "_ACCELERATOR"):
             patch.setattr(_tiles, f"{platform}_TILE", 1024)
             patch.setattr(_tiles, f"{platform}_SIDE", 32)
-        patch.setattr(_tiles, "_may_be_sharded", lambda: not jax.sharding.get_abstract_mesh().empty)
+        patch.setattr(_sharding, "may_be_sharded", lambda: not jax.sharding.get_abstract_mesh().empty)
         jax.clear_caches()
         yield
     jax.clear_caches()

@@ -18,7 +18,7 @@ from jdrop import _checks, _sharding
 from jdrop._apply import masked_multiply, nan_unless_valid, working_dtype
 from jdrop._checks import Rate
 from jdrop._draw import draw_mask
-from jdrop._fusion import materialize
+from jdrop._fusion import pin
 from jdrop._packed import WORD, PackedMask, from_words, pack_along, word_grid
 from jdrop._sharding import AxisName
 
@@ -96,7 +96,7 @@ def _do_mask(x: Array, mask: Array, keep_prob: Rate, forward_mode: bool) -> Arra
     mask = jnp.where(keep_prob == 0, np.uint8(0), mask)
     mask = _sharding.reshard(mask, _by_rows(_sharding.explicit(mask), x.shape))
     words = lax.bitcast_convert_type(mask.reshape(mask.size // 4, 4), np.uint32)
-    words = materialize(words[: -(-x.size // WORD)], -1)
+    words = pin(words[: -(-x.size // WORD)])
     if x.ndim and x.shape[-1] % WORD == 0:
         rows = from_words(words.reshape(word_grid(x.shape, -1)), x.shape, -1)
         return masked_multiply(rows, x, scale, forward_mode)

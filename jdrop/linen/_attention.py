@@ -5,7 +5,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from flax import linen
 from flax.linen.dtypes import promote_dtype
-from jax import Array, lax
+from flax.typing import PrecisionLike
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jdrop._flax_attention import attention, drop_weights
@@ -24,7 +25,7 @@ def dot_product_attention_weights(
     dropout_rate: ArrayLike = 0.0,
     deterministic: ArrayLike = False,
     dtype: DTypeLike | None = None,
-    precision: lax.PrecisionLike = None,
+    precision: PrecisionLike = None,
     module: linen.Module | None = None,
     force_fp32_for_softmax: bool = False,
     einsum_dot_general: Product = None,
@@ -63,7 +64,7 @@ def attention_fn(
     dropout_rate: ArrayLike = 0.0,
     deterministic: ArrayLike = False,
     dtype: DTypeLike | None = None,
-    precision: lax.PrecisionLike = None,
+    precision: PrecisionLike = None,
     module: linen.Module | None = None,
     force_fp32_for_softmax: bool = False,
     *,

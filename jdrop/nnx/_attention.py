@@ -6,7 +6,8 @@ from typing import Any
 from flax import nnx
 from flax.nnx.nn import attention as flax_attention
 from flax.nnx.nn import dtypes
-from jax import Array, lax
+from flax.typing import PrecisionLike
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jdrop._flax_attention import attention, drop_weights
@@ -23,7 +24,7 @@ def dot_product_attention_weights(
     dropout_rate: ArrayLike = 0.0,
     deterministic: ArrayLike = False,
     dtype: DTypeLike | None = None,
-    precision: lax.PrecisionLike = None,
+    precision: PrecisionLike = None,
     module: nnx.Module | None = None,
     promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
     is_causal: bool = False,
@@ -59,7 +60,7 @@ def attention_fn(
     dropout_rate: ArrayLike = 0.0,
     deterministic: ArrayLike = False,
     dtype: DTypeLike | None = None,
-    precision: lax.PrecisionLike = None,
+    precision: PrecisionLike = None,
     module: nnx.Module | None = None,
     promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
     is_causal: bool = False,
