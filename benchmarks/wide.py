@@ -40,7 +40,7 @@ from benchmarks.timing import (
 from jdrop.compat import ascend, mxnet, paddle
 
 SIZES = {"tiny": 2e3, "medium": 1e5, "large": 3e6}
-PEER_KEYS = {"peer": KEY, "peer, fast key": FAST_KEYS["philox2x32" if ON_CPU else "rbg"]}
+KEYS = {"default": KEY, "fast": FAST_KEYS["philox2x32" if ON_CPU else "rbg"]}
 
 
 @dataclasses.dataclass
@@ -201,17 +201,18 @@ def contender(build, key, arrays, jit):
 
 
 def measure(case, jit):
-    """Seconds for jdrop, for the fastest JAX peer, and for PyTorch if it takes part."""
-    contenders = {"jdrop": contender(case.ours, KEY, case.arrays, jit)}
-    for name, key in PEER_KEYS.items():
-        contenders[name] = contender(case.peer, key, case.arrays, jit)
+    """Seconds for jdrop and its peer on each kind of key, and for PyTorch if it takes part."""
+    contenders = {
+        (side, kind): contender(build, key, case.arrays, jit)
+        for side, build in {"jdrop": case.ours, "peer": case.peer}.items()
+        for kind, key in KEYS.items()
+    }
     if case.torch and not jit and ON_CPU and importlib.util.find_spec("torch"):
         import torch
 
         tensors = [torch.tensor(np.asarray(array)) for array in case.arrays]
         contenders["torch"] = functools.partial(case.torch, torch.nn.functional, *tensors)
-    t = race(contenders, seconds=0.08)
-    return t["jdrop"], min(t[name] for name in PEER_KEYS), t.get("torch")
+    return race(contenders, seconds=0.08)
 
 
 def main():
@@ -219,21 +220,27 @@ def main():
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10_000))
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--only", default="", help="a part of the operations' names")
+    parser.add_argument("--interface", choices=["function", "NNX", "Linen"])
     args = parser.parse_args()
     results = []
     for size in args.sizes:
         for name, interface, case in cases(np.random.default_rng(args.seed), SIZES[size]):
-            for jit in (False, True) if args.only in name else ():
-                ours, peer, torch = measure(case, jit)
+            wanted = args.only in name and args.interface in (None, interface)
+            for jit in (False, True) if wanted else ():
+                t = measure(case, jit)
+                ours = t["jdrop", "default"]
                 data = f"{dims(case.arrays[-1].shape)} {case.arrays[-1].dtype}"
                 labels = name, interface, "jit" if jit else "eager", data, ms(ours)
-                results.append((peer / ours, labels, times(torch / ours) if torch else ""))
+                ratios = [t["peer", kind] / t["jdrop", kind] for kind in KEYS]
+                beside_torch = times(t["torch"] / ours) if "torch" in t else ""
+                results.append((min(ratios), (*labels, *map(times, ratios), beside_torch)))
     table(
         f"Every operation, --seed {args.seed}",
-        *("operation", "interface", "mode", "data", "jdrop ms", "peer / jdrop", "PyTorch / jdrop"),
+        *("operation", "interface", "mode", "data", "jdrop ms"),
+        *("peer / jdrop", "both on a fast key", "PyTorch / jdrop"),
     )
-    for ratio, labels, beside_torch in sorted(results):
-        row(*labels, times(ratio), beside_torch)
+    for _, cells in sorted(results):
+        row(*cells)
 
 
 if __name__ == "__main__":

@@ -21,13 +21,13 @@ def _alpha_dropout(
     chance: Chance, x: Array, shared: tuple[int, ...], forward_mode: bool
 ) -> tuple[Array, Array]:
     mask = chance.mask(x, shared)
-    keep = unpack_for(mask, x)
     rate = lax.stop_gradient(jnp.asarray(chance.active_rate, working_dtype(x.dtype)))
     variance = nan_unless_valid(rate, (1 - rate) * (1 + rate * _SATURATION**2))
     scale = jnp.where(rate == 1, 0, 1 / jnp.sqrt(variance))
-    offset = jnp.where(keep, scale * _SATURATION * rate, scale * _SATURATION * (rate - 1))
-    y = masked_multiply(mask, x.astype(rate.dtype), scale, forward_mode) + offset
-    return y.astype(x.dtype), keep
+    # Measured from the saturation, a dropped element is 0. Rate 0 must not round anything.
+    shift = jnp.where(rate == 0, 0, jnp.asarray(_SATURATION, rate.dtype))
+    y = masked_multiply(mask, x.astype(rate.dtype) + shift, scale, forward_mode)
+    return (y + scale * shift * (rate - 1)).astype(x.dtype), unpack_for(mask, x)
 
 
 def alpha_dropout(

@@ -23,7 +23,7 @@ def working_dtype(dtype: DTypeLike) -> np.dtype:
 
 def unpack_for(mask: Mask, x: Array) -> Array:
     """The mask as bools, sharded to match `x`."""
-    keep = unpack_beside(mask, x.dtype) if isinstance(mask, PackedMask) else mask
+    keep = unpack_beside(mask, x) if isinstance(mask, PackedMask) else mask
     return _sharding.reshard(keep, _sharding.explicit(x, keep.shape))
 
 

@@ -32,7 +32,8 @@ class Operands(NamedTuple):
 
     @property
     def layouts(self) -> Any:
-        return self._make((QUERIES, KEYS, KEYS, None if self.bias is None else WEIGHTS, ""))
+        layouts: Any = QUERIES, KEYS, KEYS, None if self.bias is None else WEIGHTS, ""
+        return Operands(*layouts)
 
 
 class Masks(NamedTuple):
@@ -133,6 +134,7 @@ def _reciprocal(total: Array) -> Array:
 
 
 def _sum_depth(x: Array) -> Array:
+    # As a product, because JAX 0.10's CPU reductions are slow on rows this short.
     return jnp.matmul(x, jnp.ones(x.shape[-1], x.dtype), precision="highest")[..., None]
 
 

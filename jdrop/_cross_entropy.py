@@ -121,7 +121,7 @@ def _losses(logits: Array, target: Target, top: Array, total: Array, axis: int) 
         score -= target.missing * top
     losses = target.only_counted(target.mass(axis) * jnp.log(total) - score)
     # Fused into the sum that follows, the logarithm would not be vectorised.
-    return on_one_cpu(logits.size, lambda: pin_floats(losses), lambda: losses)
+    return on_one_cpu(16 * losses.size, lambda: pin_floats(losses), lambda: losses)
 
 
 def _outputs(logits: Array, target: Target | None, axis: int) -> tuple[Any, Any]:

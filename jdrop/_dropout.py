@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jdrop import _checks, _sharding
 from jdrop._apply import Mask, Scaling, apply, apply_mask, unpack_for
-from jdrop._checks import Flag, Rate
+from jdrop._checks import Rate
 from jdrop._draw import draw
 from jdrop._sharding import AxisName
 
@@ -40,10 +40,16 @@ class Chance(NamedTuple):
 
 
 def check_chance(
-    key: Any, data: Any, rate: Any, deterministic: Any, axis_name: AxisName, *, shared: bool
+    key: Array | None,
+    data: Any,
+    rate: Any,
+    deterministic: Any,
+    axis_name: AxisName,
+    *,
+    shared: bool,
 ) -> Chance | None:
-    """Checks what every kind of dropout takes. Gives `None` if it is statically off."""
-    key, rate, deterministic = _checks.key(key), _checks.rate(rate), _checks.flag(deterministic)
+    """Checks what every dropout takes but key and data. Gives `None` if it is statically off."""
+    rate, deterministic = _checks.rate(rate), _checks.flag(deterministic)
     if _checks.is_off(rate, deterministic):
         return None
     if _checks.is_certain(rate):

@@ -1,5 +1,7 @@
 """A whole random word for each element, where one bit is not enough."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 
 from jdrop import _sharding
-from jdrop._fusion import apart, pin
+from jdrop._fusion import apart, on_one_cpu
 from jdrop._threefry import random_words
 
 
@@ -32,6 +34,6 @@ def element_words(key: Array, shape: tuple[int, ...], sharding: NamedSharding | 
         return _interleave(random_words(key, (*rows, blocks), 1, whole_blocks))
 
     # An elementwise consumer's loop has no four to hoist from, so the words must stay apart.
-    words = lax.platform_dependent(cpu=lambda: apart(compute), default=lambda: pin(compute()))
+    words = on_one_cpu(16 * math.prod(shape), lambda: apart(compute), compute)
     words = lax.reshape(words, (*rows, 4 * blocks), out_sharding=whole_blocks)
     return _sharding.reshard(words[..., :length].reshape(shape), sharding)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +46,7 @@ def apart(compute: Callable[[], Array]) -> Array:
 
 
 def on_one_cpu(size: int, special: Callable[[], Array], usual: Callable[[], Array]) -> Array:
-    """`special()` for large, unsharded work on a CPU, and `usual()` elsewhere."""
+    """`special()` for unsharded work on a CPU that costs `size` multiplies, or else `usual()`."""
     if size < _WORTH_A_KERNEL or _sharding.may_be_sharded():
         return usual()
     return lax.platform_dependent(cpu=special, default=usual)
@@ -79,8 +80,8 @@ def materialize(words: Callable[[Shape], Array], grid: Shape, axis: int) -> Arra
     return on_one_cpu(math.prod(grid) * 16, lambda: apart(lambda: words(longer))[crop], usual)
 
 
-def reduce(operation: jnp.ufunc, x: Array, axis: int) -> Array:
-    """Reduces one axis, and keeps it with size 1."""
+def reduce(operation: Any, x: Array, axis: int) -> Array:
+    """Reduces one axis with a `jax.numpy` ufunc, and keeps it with size 1."""
 
     def usual() -> Array:
         return operation.reduce(x, axis, keepdims=True)

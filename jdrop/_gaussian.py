@@ -13,7 +13,7 @@ from jdrop import _checks, _sharding
 from jdrop._apply import masked_multiply, nan_unless_valid, working_dtype
 from jdrop._dropout import Chance, all_kept, check_chance, mask_shape
 from jdrop._element_words import element_words
-from jdrop._fusion import pin_floats
+from jdrop._fusion import on_one_cpu, pin_floats
 from jdrop._sharding import AxisName
 
 
@@ -22,7 +22,7 @@ def _normal(words: Array) -> Array:
     odd = (lax.bitcast_convert_type(words, np.int32) >> 7) | 1
     noise = math.sqrt(2) * lax.erf_inv(odd.astype(np.float32) * 2.0**-24)
     # With several consumers, XLA on CPU would split erf_inv into six passes over memory.
-    return pin_floats(noise)
+    return on_one_cpu(16 * noise.size, lambda: pin_floats(noise), lambda: noise)
 
 
 @jax.jit(static_argnames="shared")

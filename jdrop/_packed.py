@@ -118,18 +118,16 @@ def from_words(words: Array, shape: Sequence[int], axis: int) -> PackedMask:
     return PackedMask(words, axis, shape[axis] if shape[axis] % WORD else None)
 
 
-def unpack_beside(mask: PackedMask, dtype: np.dtype) -> Array:
-    """`mask.unpack()`, for a loop over data of `dtype`.
-
-    Two layouts leave a CPU with a scalar loop, so it unpacks them in a kernel of their own:
-    a single row that ends inside a word, and half precision in short rows across the bits.
-    """
+def unpack_beside(mask: PackedMask, x: Array) -> Array:
+    """`mask.unpack()`, in a kernel of its own where a CPU would not vectorise it beside `x`."""
     if mask.axis is None:
         return mask.unpack()
     shape, axis = mask.shape, mask.axis
     size, run = math.prod(shape), math.prod(shape[axis:][1:])
-    ragged_row = mask.length == size
-    if not (ragged_row or (dtype.itemsize == 2 and run >= WORD and shape[-1] < WORD // 2)):
+    one_ragged_row = mask.length == size == x.size
+    short_half_rows = x.dtype.itemsize == 2 and run >= WORD and shape[-1] < WORD // 2
+    short_shared_rows = 1 < shape[-1] < WORD and size * WORD <= x.size
+    if not (one_ragged_row or short_half_rows or short_shared_rows):
         return mask.unpack()
 
     def in_long_rows() -> Array:
@@ -137,7 +135,7 @@ def unpack_beside(mask: PackedMask, dtype: np.dtype) -> Array:
         padded = bits.reshape(*shape[:axis], -1, *shape[axis:][1:])
         return lax.slice_in_dim(padded, 0, shape[axis], axis=axis)
 
-    return on_one_cpu(size, in_long_rows, mask.unpack)
+    return on_one_cpu(x.size // 8, in_long_rows, mask.unpack)
 
 
 @jax.jit(static_argnames="axis")

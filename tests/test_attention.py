@@ -28,7 +28,7 @@ def operands(batch=2, queries=70, keys=100, heads=2, key_heads=2, depth=8, value
 
 
 def dense(query, key, value, bias=None, *, dropout_key=KEY, dropout_rate=0.25, **options):
-    (batch, queries, heads, depth), keys = query.shape, key.shape[1]
+    (_, queries, heads, depth), keys = query.shape, key.shape[1]
     key, value = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (key, value))
     logits = jnp.einsum("bthd,bshd->bhts", query, key) * options.pop("scale", depth**-0.5)
     t, s = np.ogrid[:queries, :keys]
@@ -69,7 +69,9 @@ def small_tiles():
         for platform in ("_CPU", "_ACCELERATOR"):
             patch.setattr(_tiles, f"{platform}_TILE", 1024)
             patch.setattr(_tiles, f"{platform}_SIDE", 32)
-        patch.setattr(_sharding, "may_be_sharded", lambda: not jax.sharding.get_abstract_mesh().empty)
+        patch.setattr(
+            _sharding, "may_be_sharded", lambda: not jax.sharding.get_abstract_mesh().empty
+        )
         jax.clear_caches()
         yield
     jax.clear_caches()

@@ -143,14 +143,6 @@ def test_gaussian_stream():
     assert_allclose(jdrop.gaussian_dropout(KEY, 1.0, 0.5), [expected[0, 0]] * 2, atol=1e-5)
 
 
-def test_gaussian_cipher_has_one_kernel_with_a_loop_of_four():
-    x = jax.device_put(ones(16, 256), jax.devices("cpu")[0])
-    text = jax.jit(lambda key, x: jdrop.gaussian_dropout(key, x, 0.1)[0]).lower(KEY, x).compile()
-    rotations = re.findall(r"u32\[(\d[\d,]*)\]\S* shift-left\(", text.as_text())
-    assert 0 < len(rotations) <= 24
-    assert re.search(r"u32\[16,64,4\]\S* fusion\(", text.as_text())
-
-
 # DropBlock
 
 

@@ -18,7 +18,7 @@ from jdrop import _checks, _sharding
 from jdrop._apply import masked_multiply, nan_unless_valid, working_dtype
 from jdrop._checks import Rate
 from jdrop._draw import draw_mask
-from jdrop._fusion import pin
+from jdrop._fusion import on_one_cpu, pin
 from jdrop._packed import WORD, PackedMask, from_words, pack_along, word_grid
 from jdrop._sharding import AxisName
 
@@ -42,12 +42,35 @@ def _by_rows(sharding: NamedSharding | None, shape: Sequence[int]) -> NamedShard
     return NamedSharding(sharding.mesh, PartitionSpec())
 
 
+def _join_rows(words: Array, length: int) -> Array:
+    """Closes the padding between packed rows, which are at least one word long."""
+    width = words.shape[-1]
+    first_bits = jnp.arange(0, words.size // width * length, WORD, dtype=np.uint32)
+    row, column = jnp.divmod(first_bits, length)
+    # Each new word takes from two words of its row and from the start of the next row.
+    padded = jnp.pad(words.reshape(-1, width), (0, 1))
+    word, bit = jnp.divmod(column, WORD)
+    inside = (padded[row, word] >> bit) | (padded[row, word + 1] << (WORD - bit))
+    return inside | (padded[row + 1, 0] << (length - column))
+
+
+def _flat_words(mask: PackedMask) -> Array:
+    size, length = math.prod(mask.shape), mask.length
+    if mask.axis == -1 and length in (None, size):
+        return mask.words.ravel()
+
+    def bit_by_bit() -> Array:
+        return pack_along(mask.unpack().reshape(size), -1).words
+
+    if mask.axis != -1 or length is None or length < WORD or size >= 2**31:
+        return bit_by_bit()
+    return on_one_cpu(size, lambda: _join_rows(mask.words, length), bit_by_bit)
+
+
 @jax.jit(static_argnames="sharding")
 def _to_bytes(mask: PackedMask, sharding: NamedSharding | None) -> Array:
     size = math.prod(mask.shape)
-    if mask.axis != -1 or mask.length:  # Unless rows fill their words, the bits have to move.
-        mask = pack_along(mask.unpack().reshape(size), -1)
-    flat = lax.bitcast_convert_type(mask.words.ravel(), np.uint8).ravel()
+    flat = lax.bitcast_convert_type(_flat_words(mask), np.uint8).ravel()
     if padding := _byte_count(size) - flat.size:
         flat = jnp.pad(flat, (0, padding))
     return _sharding.constrain(flat, sharding)
