@@ -6,7 +6,7 @@ from flax import nnx
 
 import jdrop
 from benchmarks.timing import (
-    FAST_KEYS,
+    FAST_KEY,
     KEY,
     RATE,
     both_passes,
@@ -59,10 +59,10 @@ def compare(shape, label, broadcast_dropout=False, **options):
             "jdrop": jitted(passes(ours), KEY, *args),
             "no dropout": jitted(passes(ours, rate=0.0), KEY, *args),
             "flax": jitted(passes(flaxs), KEY, *args),
+            "fast key": jitted(passes(flaxs), FAST_KEY, *args),
         }
-        | {impl: jitted(passes(flaxs), key, *args) for impl, key in FAST_KEYS.items()}
     )
-    fastest = min(t[name] for name in ("flax", *FAST_KEYS))
+    fastest = min(t["flax"], t["fast key"])
     memory = [temporaries(passes(function), KEY, *args) / 1e6 for function in (ours, flaxs)]
     ratios = t["flax"] / t["jdrop"], fastest / t["jdrop"], t["jdrop"] / t["no dropout"]
     row(dims(shape), label, ms(t["jdrop"]), *map(times, ratios), "{:.0f} / {:.0f}".format(*memory))

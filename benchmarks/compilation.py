@@ -1,8 +1,10 @@
-"""Trace plus compile time of a gradient through dense layers with dropout, from cold caches."""
+"""Trace plus compile time of a gradient through a model with dropout, from cold caches."""
 
 import jax
+from flax import nnx
 
 from benchmarks.core import flaxs, ours
+from benchmarks.steps import transformer
 from benchmarks.timing import KEY, ms, normal, race, row, table, times
 
 
@@ -21,11 +23,29 @@ def compile_model(dropout, layers):
     return contender
 
 
+def compile_transformer(kind):
+    model, tokens = transformer(kind, nnx.Rngs(0, dropout=1), batch=2, length=1024)
+
+    def contender():
+        jax.clear_caches()
+        nnx.jit(nnx.grad(lambda model, tokens: model(tokens).sum())).lower(model, tokens).compile()
+
+    return contender
+
+
 def main():
-    table("Trace plus compile", "layers", "jdrop ms", "jdrop / Flax")
-    for layers in (1, 48):
-        t = race({"jdrop": compile_model(ours, layers), "flax": compile_model(flaxs, layers)})
-        row(layers, ms(t["jdrop"]), times(t["jdrop"] / t["flax"]))
+    table("Trace plus compile", "model", "jdrop ms", "jdrop / Flax")
+    models = {
+        f"{layers} dense": {
+            "jdrop": compile_model(ours, layers),
+            "flax": compile_model(flaxs, layers),
+        }
+        for layers in (1, 48)
+    }
+    models["transformer"] = {kind: compile_transformer(kind) for kind in ("jdrop", "flax")}
+    for name, contenders in models.items():
+        t = race(contenders)
+        row(name, ms(t["jdrop"]), times(t["jdrop"] / t["flax"]))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import random
 import statistics
 import time
 
@@ -14,6 +15,7 @@ ON_CPU = jax.default_backend() == "cpu"
 KEY = jax.random.key(0)
 # Flax is raced on each of these, and the best time is its "fastest key".
 FAST_KEYS = {impl: jax.random.key(0, impl=impl) for impl in ("philox2x32", "philox4x32", "rbg")}
+FAST_KEY = FAST_KEYS["philox2x32" if ON_CPU else "rbg"]  # Where racing them all takes too long.
 RATE = 0.1
 _BURST_SECONDS, _DEVICE_LOOP = 0.01, 20
 
@@ -61,16 +63,17 @@ def _time(contender, calls):
 
 
 def race(contenders, seconds=0.25):
-    """Each contender's median seconds a run, over short bursts taken in turn."""
+    """Each contender's median seconds a run, over short bursts taken in shuffled turns."""
     for contender in contenders.values():
         _time(contender, 1)
     once = {name: _time(contender, 1) for name, contender in contenders.items()}
     calls = {name: max(1, int(_BURST_SECONDS / taken)) for name, taken in once.items()}
-    rounds = int(np.clip(4 * seconds / max(once.values()), 3, seconds / _BURST_SECONDS))
+    rounds = int(np.clip(4 * seconds / max(once.values()), 5, seconds / _BURST_SECONDS))
+    order = random.Random(0)
     times = {name: [] for name in contenders}
     for _ in range(rounds):
-        for name, contender in contenders.items():
-            if once[name] < 5 * _BURST_SECONDS:  # Refill the cache that the last one took over.
+        for name, contender in order.sample(list(contenders.items()), len(contenders)):
+            if once[name] < 1:  # Refill the cache and the heap that the last one took over.
                 _time(contender, 1)
             times[name].append(_time(contender, calls[name]) / getattr(contender, "runs", 1))
     return {name: statistics.median(taken) for name, taken in times.items()}

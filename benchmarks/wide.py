@@ -24,7 +24,7 @@ import jdrop.linen
 import jdrop.nnx
 from benchmarks import peers
 from benchmarks.timing import (
-    FAST_KEYS,
+    FAST_KEY,
     KEY,
     ON_CPU,
     RATE,
@@ -40,7 +40,7 @@ from benchmarks.timing import (
 from jdrop.compat import ascend, mxnet, paddle
 
 SIZES = {"tiny": 2e3, "medium": 1e5, "large": 3e6}
-KEYS = {"default": KEY, "fast": FAST_KEYS["philox2x32" if ON_CPU else "rbg"]}
+KEYS = {"default": KEY, "fast": FAST_KEY}
 
 
 @dataclasses.dataclass

@@ -1,6 +1,6 @@
 """Applying a mask: the one masked multiply, and its gradient."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -90,6 +90,13 @@ def apply(
     return masked_multiply(mask, x, scale, forward_mode)
 
 
+def evaluate(x: Array, rate: Any, scaling: Scaling, forward_mode: bool) -> Array:
+    """The output when it is known at compile time that nothing is dropped."""
+    if scaling == "train":
+        return x
+    return apply(jnp.asarray(True), x, _checks.rate(rate), True, scaling, forward_mode)
+
+
 def apply_mask(
     mask: PackedMask | ArrayLike,
     x: ArrayLike,
@@ -122,8 +129,6 @@ def apply_mask(
     _checks.broadcasts("mask", mask.shape, x.shape)
     _checks.choice("scaling", scaling, ("train", "inference"))
     if deterministic is True:
-        if scaling == "train":
-            return x
-        mask = jnp.asarray(True)
+        return evaluate(x, rate, scaling, forward_mode)
     flag = None if deterministic is False else deterministic
     return apply(mask, x, rate, flag, scaling, forward_mode)

@@ -50,9 +50,7 @@ def _band(local_window_size: Any, is_causal: Any) -> tuple[int | None, int | Non
         if len(window) not in (1, 2):
             raise ValueError(f"local_window_size must be a size or (left, right), got {window}.")
         before, after = window[0], window[-1]
-    causal = _checks.flag(is_causal, "is_causal")
-    if not isinstance(causal, bool):
-        raise TypeError("is_causal must be static, got a traced value. Pass a mask instead.")
+    causal = _checks.static_flag(is_causal, "is_causal")
     return before, min(after or 0, 0) if causal else after
 
 
@@ -104,7 +102,7 @@ def _attention(
     if query_lengths is not None:
         real = jnp.arange(queries).reshape(1, -1, 1, 1, 1) < query_lengths.reshape(-1, 1, 1, 1, 1)
         out, largest = jnp.where(real, out, 0), jnp.where(real, largest, hidden_logit(out.dtype))
-    log_total = largest + jnp.log(jnp.maximum(total, 1))
+    log_total = jnp.maximum(largest + jnp.log(jnp.maximum(total, 1)), float(hidden_logit(dtype)))
     return out.astype(dtype).reshape(out_shape), log_total.astype(dtype).reshape(out_shape[:-1])
 
 
@@ -236,6 +234,7 @@ def dot_product_attention(
     if dropping and not _checks.is_certain(rate):
         _checks.required(dropout_key, "dropout_key")
     operands = Operands(query, key, value, bias, depth**-0.5 if scale is None else scale)  # type: ignore
+    broadcast_dropout = _checks.static_flag(broadcast_dropout, "broadcast_dropout")
     split = () if broadcast_dropout else (operands, masks, query_lengths)
     chance = check_chance(dropout_key, split, rate, flag, axis_name, shared=False)
     problem = Problem(

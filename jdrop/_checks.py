@@ -140,6 +140,17 @@ def flag(value: Any, name: str = "deterministic") -> Flag:
     return jnp.asarray(value, bool) if isinstance(value, Tracer) else bool(value)
 
 
+def static_flag(value: Any, name: str) -> bool:
+    """A truth value that shapes the program."""
+    checked = flag(value, name)
+    if not isinstance(checked, bool):
+        raise TypeError(
+            f"{name} must be a static True or False, got a traced value. Pass it through "
+            "static_argnames under jax.jit."
+        )
+    return checked
+
+
 def integer(value: Any, name: str, least: int | None = None) -> int:
     """A static integer."""
     if isinstance(value, _ARRAYS):

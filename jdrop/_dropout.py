@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jdrop import _checks, _sharding
-from jdrop._apply import Mask, Scaling, apply, apply_mask, unpack_for
+from jdrop._apply import Mask, Scaling, apply, evaluate, unpack_for
 from jdrop._checks import Rate
 from jdrop._draw import draw
 from jdrop._sharding import AxisName
@@ -130,9 +130,4 @@ def dropout(
     chance = check_chance(key, x, rate, deterministic, axis_name, shared=bool(shared))
     if chance is not None:
         return _dropout(chance, x, shared, scaling, forward_mode)
-    mask = all_kept(x, shared)
-    if scaling == "inference":
-        x = apply_mask(
-            True, x, rate, deterministic=True, scaling=scaling, forward_mode=forward_mode
-        )
-    return x, mask
+    return evaluate(x, rate, scaling, forward_mode), all_kept(x, shared)

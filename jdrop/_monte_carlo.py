@@ -67,6 +67,17 @@ def _summarize(key: Array, arrays: list[Array | None], plan: tuple[Any, ...]) ->
 _summarize_cached = jax.jit(_summarize, static_argnames="plan")
 
 
+def refuse_legacy_keys(*arguments: Any) -> None:
+    """A legacy key looks like data, so it would stay fixed and give every sample one mask."""
+    for leaf in jax.tree.leaves(arguments):
+        if getattr(leaf, "dtype", None) == np.uint32 and leaf.shape == (2,):
+            raise TypeError(
+                "One of the model's arguments is a uint32 array of shape (2,). If it is a legacy "
+                "PRNG key, pass jax.random.wrap_key_data(key) or use rngs=. If it is data, cast "
+                "it to int32."
+            )
+
+
 def run(
     summary: Summary, key: Any, num_samples: Any, forward: Callable[..., Any], *operands: Any
 ) -> Any:

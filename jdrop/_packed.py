@@ -43,6 +43,7 @@ def _bit_values(ndim: int, axis: int) -> Array:
     """1, 2, 4, ... along `axis` of an array that is otherwise of size 1."""
     shape = [1] * ndim
     shape[axis] = WORD
+    # Computed, not a constant: looking it up makes the loop several times slower on CPU.
     return lax.shift_left(np.uint32(1), lax.broadcasted_iota(np.uint32, shape, axis % ndim))
 
 

@@ -81,8 +81,9 @@ def random_words(
 
     # The key fills the last words and the counter the first, so that a step from
     # one seed to the next cannot be undone by a step in the counter.
-    # Pinned, it leaves every layer of a model with the same kernel, which XLA compiles once.
-    data = pin(key if key.dtype == np.uint32 else jax.random.key_data(key))
+    data = key if key.dtype == np.uint32 else jax.random.key_data(key)
+    # Kept apart from its key, every layer has the same kernel, which a CPU compiles once.
+    data = lax.platform_dependent(data, cpu=pin, default=lambda data: data)
     key_words = [*[_ZERO] * (4 - len(data)), *data]
     return [
         word

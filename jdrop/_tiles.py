@@ -38,6 +38,10 @@ class Problem(NamedTuple):
     def banded(self) -> bool:
         return (self.before, self.after) != (None, None)
 
+    def unit(self, axis: int, usual: int = 1) -> int:
+        """What a tile's side must be a multiple of, along an axis of the dropout mask."""
+        return WORD if packed_axis(self.mask_shape) == axis else usual
+
 
 class Tile(NamedTuple):
     """A box of the weights: where it starts and how long it is along each axis."""
@@ -116,10 +120,10 @@ class Tiling(NamedTuple):
         return (lax.scan(body, state, corners) if len(corners) > 1 else body(state, corners[0]))[0]
 
 
-def _even_part(length: int, limit: int) -> int:
-    """The side, in whole words, that cuts `length` into the fewest parts of about `limit`."""
+def _even_part(length: int, limit: int, unit: int) -> int:
+    """The side, in whole units, that cuts `length` into the fewest parts of about `limit`."""
     parts = -(-length // max(limit, WORD))
-    return length if parts == 1 else -(-length // (parts * WORD)) * WORD
+    return length if parts == 1 else -(-length // (parts * unit)) * unit
 
 
 def _divisor(length: int, limit: int, unit: int) -> int:
@@ -135,8 +139,8 @@ def _sides(problem: Problem, area: int) -> tuple[int, int]:
     if problem.banded:  # Smaller tiles follow the band more closely.
         side = min(side, max(128, min(queries, keys) // 4))
         area = side * side if min(queries, keys) > side else area
-    width = _even_part(keys, area // min(queries, side))
-    return _even_part(queries, area // width), width
+    width = _even_part(keys, area // min(queries, side), WORD)
+    return _even_part(queries, area // width, problem.unit(-2, 8)), width
 
 
 def for_accelerator(problem: Problem) -> Tiling:
@@ -153,10 +157,9 @@ def for_cpu(problem: Problem) -> Tiling:
     # A sixteenth keeps the memory far below the dense formula's, even for one head.
     height, width = _sides(problem, max(min(_CPU_TILE, size // 16), _CPU_SIDE**2) // group)
     if size > _CPU_TILE and not _sharding.may_be_sharded():
-        packed = packed_axis(problem.mask_shape)
         room = _CPU_TILE // (group * height * width + 3 * problem.depth * (group * height + width))
-        heads = _divisor(heads, room, WORD if packed == -3 else 1)
-        batch = _divisor(batch, room // heads, WORD if packed == -4 else 1)
+        heads = _divisor(heads, room, problem.unit(-3))
+        batch = _divisor(batch, room // heads, problem.unit(-4))
     return Tiling(problem, (batch, heads, group, height, width), on_cpu=True)
 
 

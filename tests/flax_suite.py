@@ -286,3 +286,5 @@ class Suite:
             self.monte_carlo(self.api.mc_samples, KEY, ROWS, 0)
         with pytest.raises(TypeError, match="key must be a PRNG key"):
             self.monte_carlo(self.api.mc_samples, None, ROWS, 2)
+        with pytest.raises(TypeError, match="legacy PRNG key"):
+            self.monte_carlo(self.api.mc_samples, KEY, jax.random.PRNGKey(0), 2)

@@ -64,13 +64,6 @@ def _number(value: Any, name: str) -> Any:
     return value if isinstance(value, Tracer) else float(value)
 
 
-def _switch(value: Any, name: str) -> bool:
-    checked = _checks.flag(value, name)
-    if not isinstance(checked, bool):
-        raise TypeError(f"{name} must be a static True or False, got a traced value.")
-    return checked
-
-
 def _check(
     data: Any,
     label: Any,
@@ -83,8 +76,10 @@ def _check(
     smooth_alpha: Any,
 ) -> tuple[Array, _Inputs, _Options]:
     data = _checks.data(data, "data", real=True)
-    multi_output = _switch(multi_output, "multi_output")
-    view, axis, shapes = _view(data.shape, multi_output, _switch(preserve_shape, "preserve_shape"))
+    multi_output = _checks.static_flag(multi_output, "multi_output")
+    view, axis, shapes = _view(
+        data.shape, multi_output, _checks.static_flag(preserve_shape, "preserve_shape")
+    )
     if not view[axis]:
         raise ValueError(f"data needs at least one class, got shape {data.shape}.")
     _checks.choice("normalization", normalization, ("null", "batch", "valid"))
@@ -120,7 +115,7 @@ def _check(
 
     smooths = not (multi_output or _checks.is_off(alpha))
     inputs = _Inputs(label, _number(grad_scale, "grad_scale"), alpha if smooths else None)
-    use_ignore = _switch(use_ignore, "use_ignore")
+    use_ignore = _checks.static_flag(use_ignore, "use_ignore")
     positions = math.prod(view[axis + 1 :])
     options = _Options(
         view, axis, int(ignore_label), use_ignore, normalization, positions, no_gradient
@@ -268,7 +263,7 @@ def softmax_output(
         >>> jax.grad(lambda x: mxnet.softmax_output(x, [1]).sum())(jnp.zeros((1, 2)))
         Array([[ 0.5, -0.5]], dtype=float32)
     """
-    out_grad = _switch(out_grad, "out_grad")
+    out_grad = _checks.static_flag(out_grad, "out_grad")
     if forward_mode and not out_grad:
         raise ValueError(
             "forward_mode=True needs out_grad=True: a gradient that ignores the incoming one "

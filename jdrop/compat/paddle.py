@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jdrop import _checks
-from jdrop._apply import Scaling, apply, apply_mask, unpack_for
+from jdrop._apply import Scaling, apply, evaluate, unpack_for
 from jdrop._checks import Rate
 from jdrop._dropout import Chance, _dropout, all_kept, check_chance, mask_shape
 from jdrop._packed import PackedMask
@@ -165,7 +165,4 @@ def dropout(
         if not _checks.is_off(p, inference):
             keep = seeded_mask(seed, mask_shape(x, shared), p, engine=engine)
             return _from_mask(keep, x, p, inference, scaling, forward_mode)
-    mask = all_kept(x, shared, np.uint8)
-    if scaling == "inference":
-        x = apply_mask(True, x, p, deterministic=True, scaling=scaling, forward_mode=forward_mode)
-    return x, mask
+    return evaluate(x, p, scaling, forward_mode), all_kept(x, shared, np.uint8)

@@ -45,6 +45,7 @@ def _run(
         given = {} if given is None else {"params": given}
     rngs = {name: _layers.typed_key(rng, f"rngs[{name!r}]") for name, rng in given.items()}
     kwargs = {**kwargs, "rngs": {"dropout": key, **rngs}}
+    _monte_carlo.refuse_legacy_keys(args, kwargs)
     return _monte_carlo.run(summary, key, count, _forward, model, variables, args, kwargs)
 
 

@@ -46,6 +46,7 @@ def _run(
 ) -> Any:
     if isinstance(kwargs.get("rngs"), Array):  # Only typed keys are refreshed.
         kwargs["rngs"] = _layers.typed_key(kwargs["rngs"], "rngs")
+    _monte_carlo.refuse_legacy_keys(args, kwargs)
     if getattr(method, "__self__", None) is model:  # A bound method would run the original.
         method = method.__func__  # type: ignore[union-attr]
     graphdef, state = nnx.split((model, args, kwargs), graph=True)
