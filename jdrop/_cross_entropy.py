@@ -43,14 +43,29 @@ class Target(NamedTuple):
 
     def gradient(self, exps: Array, total: Array | float, weight: Array, axis: int) -> Array:
         """The logits' gradient of `sum(weight * losses)`, where `probs` is `exps / total`."""
+
+        def weigh(excess: Array) -> Array:
+            # One division a row, which also keeps the work on `weight` out of the inner loop.
+            return self.only_counted(excess * (weight / total))
+
         if self.is_dense:
-            excess = exps * self.mass(axis) - self.labels * total
-        else:
-            excess = exps if self.floor is None else exps - self.floor * total
+            return weigh(exps * self.mass(axis) - self.labels * total)
+        excess = exps if self.floor is None else exps - self.floor * total
+
+        def select() -> Array:
             is_label = _is_label(exps, self.labels, axis)
-            excess = jnp.where(is_label, excess - self.peak * total, excess)
-        # One division a row, which also keeps the work on `weight` out of the inner loop.
-        return self.only_counted(excess * (weight / total))
+            return weigh(jnp.where(is_label, excess - self.peak * total, excess))
+
+        def scatter() -> Array:
+            def add(row: Array, label: Array, change: Array) -> Array:
+                return row.at[label].add(change, mode="drop", wrap_negative_indices=False)
+
+            change = jnp.broadcast_to(self.only_counted(-self.peak * weight), self.labels.shape)
+            return jnp.vectorize(add, signature="(k),(n),(n)->(k)")(
+                weigh(excess), self.labels, change
+            )
+
+        return on_one_cpu(exps.size, scatter, select) if axis == exps.ndim - 1 else select()
 
 
 def align(labels: Array, logits: Array, axis: int) -> Array:

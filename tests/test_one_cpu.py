@@ -9,7 +9,7 @@ import pytest
 
 import jdrop
 from jdrop import _sharding
-from jdrop.compat import ascend
+from jdrop.compat import ascend, mxnet
 from tests.support import KEY, lower_for_accelerators
 
 
@@ -22,9 +22,15 @@ def through_bytes(x):
 
 
 def softmax(x, **options):
-    labels = np.arange(x[:, 0].size).reshape(x[:, 0].shape) % x.shape[1]
-    probs, loss = jdrop.softmax_output(x, labels, axis=1, **options)
-    return probs * loss
+    labels = np.arange(x[:, 0].size).reshape(x[:, 0].shape) % (x.shape[1] + 1) - 1
+    options |= {"axis": 1, "ignore_label": -1, "reduction": "none"}
+    probs, losses = jdrop.softmax_output(x, labels, **options)
+    return probs + losses[:, None] / 100
+
+
+def mxnet_layer(x):
+    labels = np.arange(len(x)) % 30 - 5  # Some are out of range at each end.
+    return mxnet.softmax_output(x, labels, smooth_alpha=0.1, use_ignore=True, out_grad=True)
 
 
 CASES = {
@@ -36,6 +42,9 @@ CASES = {
     "bytes from short rows": (through_bytes, (700, 49), "float32"),
     "bytes from long rows": (through_bytes, (7, 9, 1001), "float32"),
     "few classes": (softmax, (2, 19, 40, 30), "float32"),
+    "last-axis classes": (softmax, (2100, 19), "float32"),
+    "smoothed classes": (lambda x: softmax(x, smoothing=0.1), (2100, 19), "float32"),
+    "MXNet's classes": (mxnet_layer, (2100, 19), "float32"),
     "many classes": (lambda x: softmax(x, forward_mode=True), (2, 53, 400), "float32"),
 }
 
