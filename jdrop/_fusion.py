@@ -47,8 +47,10 @@ def apart(compute: Callable[[], Array]) -> Array:
 
 def on_one_cpu(size: int, special: Callable[[], Array], usual: Callable[[], Array]) -> Array:
     """`special()` for unsharded work on a CPU that costs `size` multiplies, or else `usual()`."""
-    if size < _WORTH_A_KERNEL or _sharding.may_be_sharded():
-        return usual()
+    result = usual()
+    # An Explicit mesh puts its axes in the types even if it has only one device.
+    if size < _WORTH_A_KERNEL or _sharding.may_be_sharded() or _sharding.explicit(result):
+        return result
     return lax.platform_dependent(cpu=special, default=usual)
 
 

@@ -10,7 +10,7 @@ import pytest
 import jdrop
 from jdrop import _sharding
 from jdrop.compat import ascend, mxnet
-from tests.support import KEY, lower_for_accelerators
+from tests.support import KEY, lower_for_accelerators, place
 
 
 def dropped(x, **options):
@@ -64,6 +64,9 @@ def test_same_values_and_gradients(name, monkeypatch):
         jax.clear_caches()
         results.append(np.float32(jax.jit(both_passes)(x)))
     lower_for_accelerators(both_passes, x)
+    mesh = jax.make_mesh((1, 1), ("a", "b"), devices=jax.devices("cpu")[:1])
+    on_mesh = place(x, mesh, *"ab"[: x.ndim])
+    assert jax.eval_shape(both_passes, on_mesh)[1].shape == shape
     jax.clear_caches()
     if "classes" in name or name == "gaussian":  # Their sums and products round in another order.
         np.testing.assert_allclose(*results, rtol=1e-5, atol=1e-5)
