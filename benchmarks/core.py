@@ -59,10 +59,10 @@ def measure(shape, dtype, backward, fast_keys=FAST_KEYS):
     return seconds | {"fastest": min(seconds[name] for name in ("flax", *fast_keys))}
 
 
-def saved_bits(function, shape):
+def saved_bits(shape):
     """Bits an element that the backward pass keeps."""
     x = jax.ShapeDtypeStruct(shape, "float32")
-    saved = jax.eval_shape(lambda x: jax.vjp(lambda x: function(KEY, x), x)[1], x)
+    saved = jax.eval_shape(lambda x: jax.vjp(lambda x: ours(KEY, x), x)[1], x)
     return 8 * sum(s.size * s.dtype.itemsize for s in jax.tree.leaves(saved)) / math.prod(shape)
 
 
@@ -79,9 +79,9 @@ def main():
             t = measure(shape, dtype, backward)
             ratios = t["jdrop"] / t["floor"], t["flax"] / t["jdrop"], t["fastest"] / t["jdrop"]
             row(dims(shape), ms(t["jdrop"]), *map(times, ratios))
-    table("Bits an element saved for the backward pass", "shape", "jdrop", "Flax")
+    table("Bits an element saved for the backward pass", "shape", "jdrop")
     for shape in shapes:
-        row(dims(shape), *(f"{saved_bits(function, shape):.2f}" for function in (ours, flaxs)))
+        row(dims(shape), f"{saved_bits(shape):.2f}")
 
 
 if __name__ == "__main__":
