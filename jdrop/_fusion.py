@@ -1,4 +1,4 @@
-"""Steering XLA's fusion and its CPU loops. Nothing here changes a value."""
+"""Steering XLA's fusion and its CPU loops. Nothing here changes more than the order of a sum."""
 
 import functools
 import math
