@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 import jdrop
-from jdrop._draw import BLOCKS, decide
-from jdrop._threefry import random_words, threefry4x32
+from jdrop._stream.cipher import key_words, random_words, threefry4x32
+from jdrop._stream.decision import BLOCKS, decide
 
 # At 0.5 one bit plane decides everything. These need all seven and the tie-break,
 # which alone decides at 0.004.
@@ -95,7 +95,7 @@ def _eight_bit_rate(rate: float) -> Array:
 
 
 def _shared_tie_break(rate: float) -> Array:
-    *planes, tie_break = random_words(_KEY, (_ROWS, _WIDTH // 32), BLOCKS)
+    *planes, tie_break = random_words(key_words(_KEY), (_ROWS, _WIDTH // 32), BLOCKS)
     rounded = jnp.floor(rate * 128) + (tie_break < rate * 128 % 1 * 2.0**32)
     return decide([*planes, tie_break], rounded / 128)
 
@@ -103,9 +103,9 @@ def _shared_tie_break(rate: float) -> Array:
 def _faulty_cipher(rate: float, key: Array = _KEY, rows: int = _ROWS, *, rounds: int) -> Array:
     row, column = jnp.indices((rows, _WIDTH // 32), np.uint32)
     zero = np.uint32(0)
-    key_words = (zero, zero, *jax.random.key_data(key))
+    words = (zero, zero, *jax.random.key_data(key))
     counters = [(BLOCKS * column + block, row, zero, zero) for block in range(BLOCKS)]
-    return decide([w for c in counters for w in threefry4x32(key_words, c, rounds)], rate)
+    return decide([w for c in counters for w in threefry4x32(words, c, rounds)], rate)
 
 
 def _checks() -> Iterator[tuple[str, Callable, Draw, str, Draw]]:

@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array
 
 import jdrop
-from jdrop._draw import BLOCKS, decide
-from jdrop._threefry import random_words, threefry4x32
+from jdrop._stream.cipher import key_words, random_words, threefry4x32
+from jdrop._stream.decision import BLOCKS, decide
 
 HEADER = ("Stream", "Passed", "Weak", "Failed", "Not passed")
 
@@ -33,7 +33,7 @@ Stream = Callable[[Array], Array]
 def _planes(chunk: Array) -> list[Array]:
     """The next rows of the random words behind one enormous mask with rows of 768."""
     tile = [(chunk * _ROWS, _ROWS), (0, _ROW_WORDS)]
-    return random_words(jax.random.key(0), (2**32, _ROW_WORDS), BLOCKS, tile=tile)
+    return random_words(key_words(jax.random.key(0)), (2**32, _ROW_WORDS), BLOCKS, tile=tile)
 
 
 def _count(chunk: Array) -> tuple[Array, Array]:
@@ -53,7 +53,7 @@ def _folds(chunk: Array) -> Array:
 
 @jax.vmap
 def _first_words(key: Array) -> Array:
-    return jnp.concatenate(random_words(key, (1,), BLOCKS))
+    return jnp.concatenate(random_words(key_words(key), (1,), BLOCKS))
 
 
 @jax.vmap

@@ -1,17 +1,17 @@
 """Fast dropout for JAX, with its mask."""
 
-from jdrop._alpha import alpha_dropout
-from jdrop._apply import apply_mask
-from jdrop._attention import dot_product_attention
-from jdrop._block import drop_block
-from jdrop._draw import draw_mask
-from jdrop._dropout import dropout
-from jdrop._gaussian import gaussian_dropout
+from jdrop._attention.api import dot_product_attention
+from jdrop._dropout.apply import apply_mask
+from jdrop._dropout.draw import draw_mask
+from jdrop._dropout.dropout import dropout
 from jdrop._packed import PackedMask
-from jdrop._softmax import softmax_output
-from jdrop._structured import channel_dropout, drop_path, recurrent_dropout
-from jdrop._tokens import token_dropout
-from jdrop._zoneout import zoneout
+from jdrop._softmax.output import softmax_output
+from jdrop._variants.alpha import alpha_dropout
+from jdrop._variants.block import drop_block
+from jdrop._variants.gaussian import gaussian_dropout
+from jdrop._variants.structured import channel_dropout, drop_path, recurrent_dropout
+from jdrop._variants.tokens import token_dropout
+from jdrop._variants.zoneout import zoneout
 
 __all__ = [
     "PackedMask",

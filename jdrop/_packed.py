@@ -1,4 +1,7 @@
-"""The packed mask: 32 keep-or-drop decisions in each uint32 word."""
+"""The packed mask: 32 keep-or-drop decisions in each uint32 word.
+
+A pickled mask names this module, so `PackedMask` must stay in it.
+"""
 
 import dataclasses
 import math
@@ -11,40 +14,8 @@ from jax import Array, lax
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from jdrop import _checks, _sharding
-from jdrop._fusion import apart, on_one_cpu
-
-WORD = 32
-_FEW_WORDS = 1024
-
-
-def word_grid(shape: Sequence[int], axis: int) -> tuple[int, ...]:
-    """The shape of the words that hold a mask of `shape`, packed along `axis`."""
-    grid = list(shape) or [1]
-    grid[axis] = -(-grid[axis] // WORD)
-    return tuple(grid)
-
-
-def packed_axis(shape: Sequence[int]) -> int:
-    """The axis, counted from the end, along which a mask of `shape` is packed.
-
-    It is the last axis that padding lengthens by a third at most, or else the one
-    that wastes least. Small masks keep the last, so no word spans two examples.
-    """
-    axes = range(-1, -max(len(shape), 1) - 1, -1)
-    words = {axis: math.prod(word_grid(shape, axis)) for axis in axes}
-    if words[-1] <= _FEW_WORDS:
-        return -1
-    tight = (axis for axis in axes if 3 * WORD * words[axis] <= 4 * math.prod(shape))
-    return next(tight, min(axes, key=words.__getitem__))
-
-
-def _bit_values(ndim: int, axis: int) -> Array:
-    """1, 2, 4, ... along `axis` of an array that is otherwise of size 1."""
-    shape = [1] * ndim
-    shape[axis] = WORD
-    # Computed, not a constant: looking it up makes the loop several times slower on CPU.
-    return lax.shift_left(np.uint32(1), lax.broadcasted_iota(np.uint32, shape, axis % ndim))
+from jdrop._core import checks, meshes
+from jdrop._stream.packing import WORD, join_bits, packed_axis, split_bits, word_grid
 
 
 @jax.tree_util.register_dataclass
@@ -85,21 +56,21 @@ class PackedMask:
         """The mask as a bool array, True where kept."""
         if self.axis is None:
             return self.words & 1 != 0
-        bits = jnp.expand_dims(self.words, self.axis) & _bit_values(self.words.ndim + 1, self.axis)
+        bits = split_bits(self.words, self.axis)
         padded = list(self.words.shape)
         padded[self.axis] *= WORD
-        keep = lax.reshape(bits != 0, padded, out_sharding=_sharding.explicit(self.words))
+        keep = lax.reshape(bits, padded, out_sharding=meshes.explicit(self.words))
         length = self.shape[self.axis]
         if length == padded[self.axis]:
             return keep
         # Cutting the padding off a split axis would shift every shard into its neighbour.
-        keep = lax.slice_in_dim(_sharding.unsplit(keep, self.axis), 0, length, axis=self.axis)
-        return _sharding.unsplit(keep, self.axis)
+        keep = lax.slice_in_dim(meshes.unsplit(keep, self.axis), 0, length, axis=self.axis)
+        return meshes.unsplit(keep, self.axis)
 
     @staticmethod
     def pack(mask: ArrayLike) -> "PackedMask":
         """Packs a bool array, in the layout that `draw_mask` uses for its shape."""
-        mask = _checks.bool_mask(mask)
+        mask = checks.bool_mask(mask)
         return pack_along(mask, packed_axis(mask.shape))
 
     def __repr__(self) -> str:
@@ -119,35 +90,14 @@ def from_words(words: Array, shape: Sequence[int], axis: int) -> PackedMask:
     return PackedMask(words, axis, shape[axis] if shape[axis] % WORD else None)
 
 
-def unpack_beside(mask: PackedMask, x: Array) -> Array:
-    """`mask.unpack()`, in a kernel of its own where a CPU would not vectorise it beside `x`."""
-    if mask.axis is None:
-        return mask.unpack()
-    shape, axis = mask.shape, mask.axis
-    size, run = math.prod(shape), math.prod(shape[axis:][1:])
-    one_ragged_row = mask.length == size == x.size
-    short_half_rows = x.dtype.itemsize == 2 and run >= WORD and shape[-1] < WORD // 2
-    short_shared_rows = 1 < shape[-1] < WORD and size * WORD <= x.size
-    if not (one_ragged_row or short_half_rows or short_shared_rows):
-        return mask.unpack()
-
-    def in_long_rows() -> Array:
-        bits = apart(lambda: mask.words.reshape(-1, 1, run) & _bit_values(3, -2) != 0)
-        padded = bits.reshape(*shape[:axis], -1, *shape[axis:][1:])
-        return lax.slice_in_dim(padded, 0, shape[axis], axis=axis)
-
-    return on_one_cpu(x.size // 8, in_long_rows, mask.unpack)
-
-
 @jax.jit(static_argnames="axis")
 def pack_along(mask: Array, axis: int) -> PackedMask:
     """Packs a bool array along `axis`, counted from the end."""
     keep = jnp.atleast_1d(mask)
-    sharding = _sharding.for_words(_sharding.explicit(keep), keep.shape, axis)
+    sharding = meshes.for_words(meshes.explicit(keep), keep.shape, axis)
     widths = [(0, 0)] * keep.ndim
     widths[axis] = (0, -keep.shape[axis] % WORD)
-    keep = jnp.pad(_sharding.reshard(keep, sharding), widths)
+    keep = jnp.pad(meshes.reshard(keep, sharding), widths)
     split = list(word_grid(keep.shape, axis))
     split.insert(keep.ndim + axis + 1, WORD)
-    bits = jnp.where(keep.reshape(split), _bit_values(len(split), axis), np.uint32(0))
-    return from_words(bits.sum(axis, dtype=np.uint32), mask.shape, axis)
+    return from_words(join_bits(keep.reshape(split), axis), mask.shape, axis)

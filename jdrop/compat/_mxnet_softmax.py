@@ -11,9 +11,9 @@ from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from jdrop import _checks, _sharding
-from jdrop._apply import nan_unless_valid, working_dtype
-from jdrop._cross_entropy import Target, align, softmax, softmax_and_losses
+from jdrop._core import checks, meshes
+from jdrop._core.numerics import nan_unless_valid, working_dtype
+from jdrop._softmax.cross_entropy import Target, align, softmax, softmax_and_losses
 
 Normalization = Literal["null", "batch", "valid"]
 Shape = tuple[int, ...]
@@ -60,7 +60,7 @@ def _view(shape: Shape, multi_output: bool, preserve_shape: bool) -> tuple[Shape
 def _number(value: Any, name: str) -> Any:
     is_array = isinstance(value, Array | np.ndarray | np.generic)
     if not (is_array or isinstance(value, int | float)) or np.ndim(value) or np.iscomplexobj(value):
-        raise TypeError(f"{name} must be one real number, got {_checks.describe(value)}.")
+        raise TypeError(f"{name} must be one real number, got {checks.describe(value)}.")
     return value if isinstance(value, Tracer) else float(value)
 
 
@@ -75,20 +75,20 @@ def _check(
     normalization: Normalization,
     smooth_alpha: Any,
 ) -> tuple[Array, _Inputs, _Options]:
-    data = _checks.data(data, "data", real=True)
-    multi_output = _checks.static_flag(multi_output, "multi_output")
+    data = checks.data(data, "data", real=True)
+    multi_output = checks.static_flag(multi_output, "multi_output")
     view, axis, shapes = _view(
-        data.shape, multi_output, _checks.static_flag(preserve_shape, "preserve_shape")
+        data.shape, multi_output, checks.static_flag(preserve_shape, "preserve_shape")
     )
     if not view[axis]:
         raise ValueError(f"data needs at least one class, got shape {data.shape}.")
-    _checks.choice("normalization", normalization, ("null", "batch", "valid"))
+    checks.choice("normalization", normalization, ("null", "batch", "valid"))
     ignore_label = _number(ignore_label, "ignore_label")
     if isinstance(ignore_label, Tracer) or not abs(ignore_label) < 2**31:
         raise ValueError(
-            f"ignore_label must be static and fit an int32, got {_checks.describe(ignore_label)}."
+            f"ignore_label must be static and fit an int32, got {checks.describe(ignore_label)}."
         )
-    alpha = _checks.rate(smooth_alpha, "smooth_alpha")
+    alpha = checks.rate(smooth_alpha, "smooth_alpha")
 
     no_gradient = None
     if label is None:
@@ -97,7 +97,7 @@ def _check(
             "jdrop.softmax_output for the derivative of the softmax itself."
         )
     else:
-        label = _checks.array(label, "label")
+        label = checks.array(label, "label")
         if jnp.iscomplexobj(label):
             raise TypeError(f"label must be real, got dtype {label.dtype}. Use label.real.")
         if label.shape not in (data.shape, *shapes):
@@ -113,9 +113,9 @@ def _check(
                 "softmax over the last axis."
             )
 
-    smooths = not (multi_output or _checks.is_off(alpha))
+    smooths = not (multi_output or checks.is_static_zero(alpha))
     inputs = _Inputs(label, _number(grad_scale, "grad_scale"), alpha if smooths else None)
-    use_ignore = _checks.static_flag(use_ignore, "use_ignore")
+    use_ignore = checks.static_flag(use_ignore, "use_ignore")
     positions = math.prod(view[axis + 1 :])
     options = _Options(
         view, axis, int(ignore_label), use_ignore, normalization, positions, no_gradient
@@ -206,7 +206,7 @@ def _softmax_output(
     data: Array, inputs: _Inputs, options: _Options, out_grad: bool, forward_mode: bool
 ) -> Array:
     layer = _layer_with_jvp if forward_mode else _layer_with_vjp
-    return layer(_sharding.vary_like(data, inputs), inputs, options, out_grad)
+    return layer(meshes.vary_like(data, inputs), inputs, options, out_grad)
 
 
 @jax.jit(static_argnames=("options", "forward_mode"))
@@ -263,14 +263,23 @@ def softmax_output(
         >>> jax.grad(lambda x: mxnet.softmax_output(x, [1]).sum())(jnp.zeros((1, 2)))
         Array([[ 0.5, -0.5]], dtype=float32)
     """
-    out_grad = _checks.static_flag(out_grad, "out_grad")
+    out_grad = checks.static_flag(out_grad, "out_grad")
     if forward_mode and not out_grad:
         raise ValueError(
             "forward_mode=True needs out_grad=True: a gradient that ignores the incoming one "
             "has no forward form. Use mxnet.softmax_loss(..., forward_mode=True)."
         )
-    flags = use_ignore, multi_output, preserve_shape
-    checked = _check(data, label, grad_scale, ignore_label, *flags, normalization, smooth_alpha)
+    checked = _check(
+        data,
+        label,
+        grad_scale,
+        ignore_label,
+        use_ignore,
+        multi_output,
+        preserve_shape,
+        normalization,
+        smooth_alpha,
+    )
     return _softmax_output(*checked, out_grad, forward_mode)
 
 
@@ -313,6 +322,15 @@ def softmax_loss(
         >>> print(f"{mxnet.softmax_loss(jnp.zeros((3, 2)), [0, 1, 1], normalization='batch'):.3f}")
         0.693
     """
-    flags = use_ignore, multi_output, preserve_shape
-    checked = _check(data, label, grad_scale, ignore_label, *flags, normalization, smooth_alpha)
+    checked = _check(
+        data,
+        label,
+        grad_scale,
+        ignore_label,
+        use_ignore,
+        multi_output,
+        preserve_shape,
+        normalization,
+        smooth_alpha,
+    )
     return _softmax_loss(*checked, forward_mode)

@@ -14,13 +14,15 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jdrop import _checks, _sharding
-from jdrop._apply import masked_multiply, nan_unless_valid, working_dtype
-from jdrop._checks import Rate
-from jdrop._draw import draw_mask
-from jdrop._fusion import on_one_cpu, pin
-from jdrop._packed import WORD, PackedMask, from_words, pack_along, word_grid
-from jdrop._sharding import AxisName
+from jdrop import _xla
+from jdrop._core import checks, meshes
+from jdrop._core.checks import Rate
+from jdrop._core.meshes import AxisName
+from jdrop._core.numerics import nan_unless_valid, working_dtype
+from jdrop._dropout.apply import masked_multiply
+from jdrop._dropout.draw import draw_mask
+from jdrop._packed import PackedMask, from_words, pack_along
+from jdrop._stream.packing import WORD, word_grid
 
 __all__ = ["do_mask", "gen_mask"]
 
@@ -64,7 +66,7 @@ def _flat_words(mask: PackedMask) -> Array:
 
     if mask.axis != -1 or length is None or length < WORD or size >= 2**31:
         return bit_by_bit()
-    return on_one_cpu(size, lambda: _join_rows(mask.words, length), bit_by_bit)
+    return _xla.on_lone_cpu(size, lambda: _join_rows(mask.words, length), bit_by_bit)
 
 
 @jax.jit(static_argnames="sharding")
@@ -73,7 +75,7 @@ def _to_bytes(mask: PackedMask, sharding: NamedSharding | None) -> Array:
     flat = lax.bitcast_convert_type(_flat_words(mask), np.uint8).ravel()
     if padding := _byte_count(size) - flat.size:
         flat = jnp.pad(flat, (0, padding))
-    return _sharding.constrain(flat, sharding)
+    return meshes.constrain(flat, sharding)
 
 
 def gen_mask(
@@ -102,8 +104,8 @@ def gen_mask(
         >>> ascend.gen_mask(jax.random.key(0), (10, 13), 0.9).shape
         (32,)
     """
-    shape, keep_prob = _checks.shape(shape), _checks.rate(keep_prob, "keep_prob")
-    sharding = _sharding.named(out_sharding)
+    shape, keep_prob = checks.shape(shape), checks.rate(keep_prob, "keep_prob")
+    sharding = meshes.named(out_sharding)
     if sharding is not None and len(sharding.spec) > 1:
         raise ValueError(f"out_sharding must have one axis, as the bytes do; got {sharding.spec}.")
     # In float32 either way, so that a static and a traced keep_prob give one mask.
@@ -117,9 +119,9 @@ def _do_mask(x: Array, mask: Array, keep_prob: Rate, forward_mode: bool) -> Arra
     keep_prob = jnp.asarray(keep_prob, working_dtype(x.dtype))
     scale = nan_unless_valid(keep_prob, 1 / jnp.where(keep_prob == 0, 1, keep_prob))
     mask = jnp.where(keep_prob == 0, np.uint8(0), mask)
-    mask = _sharding.reshard(mask, _by_rows(_sharding.explicit(mask), x.shape))
+    mask = meshes.reshard(mask, _by_rows(meshes.explicit(mask), x.shape))
     words = lax.bitcast_convert_type(mask.reshape(mask.size // 4, 4), np.uint32)
-    words = pin(words[: -(-x.size // WORD)])
+    words = _xla.compute_once(words[: -(-x.size // WORD)])
     if x.ndim and x.shape[-1] % WORD == 0:
         rows = from_words(words.reshape(word_grid(x.shape, -1)), x.shape, -1)
         return masked_multiply(rows, x, scale, forward_mode)
@@ -152,7 +154,7 @@ def do_mask(
         >>> ascend.do_mask(jnp.ones(4), np.full(16, 0b1101, np.uint8), 0.5)
         Array([2., 0., 2., 2.], dtype=float32)
     """
-    x, mask = _checks.data(x), _checks.array(mask, "mask")
+    x, mask = checks.data(x), checks.array(mask, "mask")
     if mask.dtype != np.uint8:
         raise TypeError(
             f"mask must be packed uint8 bytes, got dtype {mask.dtype}. Make it with gen_mask, "
@@ -163,4 +165,4 @@ def do_mask(
             f"mask must have shape ({_byte_count(x.size)},), 16 bytes for every 128 elements of "
             f"x of shape {x.shape}; got shape {mask.shape}. Make it with gen_mask."
         )
-    return _do_mask(x, mask, _checks.rate(keep_prob, "keep_prob"), forward_mode)
+    return _do_mask(x, mask, checks.rate(keep_prob, "keep_prob"), forward_mode)

@@ -7,10 +7,12 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdrop import _checks
-from jdrop._apply import kept_scale
-from jdrop._dropout import Chance, _dropout, all_kept, check_chance
-from jdrop._sharding import AxisName
+from jdrop._core import checks
+from jdrop._core.meshes import AxisName
+from jdrop._core.switch import Switch
+from jdrop._dropout.apply import kept_scale
+from jdrop._dropout.dropout import draw_and_apply
+from jdrop._dropout.source import MaskSource, all_kept, mask_source
 from jdrop.compat._mxnet_softmax import softmax_loss, softmax_output
 
 __all__ = ["dropout", "softmax_loss", "softmax_output"]
@@ -18,10 +20,10 @@ __all__ = ["dropout", "softmax_loss", "softmax_output"]
 
 @jax.jit(static_argnames=("shared", "forward_mode"))
 def _with_scaled_mask(
-    chance: Chance, data: Array, shared: tuple[int, ...], forward_mode: bool
+    source: MaskSource, data: Array, shared: tuple[int, ...], forward_mode: bool
 ) -> tuple[Array, Array]:
-    out, keep = _dropout(chance, data, shared, "train", forward_mode)
-    scale = kept_scale(chance.active_rate, data.dtype)
+    out, keep = draw_and_apply(source, data, shared, "train", forward_mode)
+    scale = kept_scale(source.active_rate, data.dtype)
     return out, (keep.astype(scale.dtype) * scale).astype(data.dtype)
 
 
@@ -58,12 +60,12 @@ def dropout(
         >>> mask.shape, bool((out == 3 * mask).all())
         ((4, 1), True)
     """
-    key, data, p = _checks.key(key), _checks.data(data, "data"), _checks.rate(p, "p")
-    shared = _checks.axes(axes, data.ndim, "axes")
-    _checks.choice("mode", mode, ("training", "always"))
-    inference = _checks.flag(training, "training") ^ True
+    key, data, p = checks.key(key), checks.data(data, "data"), checks.rate(p, "p")
+    shared = checks.axes(axes, data.ndim, "axes")
+    checks.choice("mode", mode, ("training", "always"))
+    inference = checks.flag(training, "training") ^ True
     deterministic = False if mode == "always" else inference
-    chance = check_chance(key, data, p, deterministic, axis_name, shared=bool(shared))
-    if chance is None:
+    source = mask_source(key, data, Switch.of(p, deterministic), axis_name, shared=bool(shared))
+    if source is None:
         return data, all_kept(data, shared, data.dtype)
-    return _with_scaled_mask(chance, data, shared, forward_mode)
+    return _with_scaled_mask(source, data, shared, forward_mode)

@@ -10,12 +10,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdrop import _checks
-from jdrop._apply import Scaling, apply, evaluate, unpack_for
-from jdrop._checks import Rate
-from jdrop._dropout import Chance, _dropout, all_kept, check_chance, mask_shape
+from jdrop._core import checks
+from jdrop._core.checks import Rate
+from jdrop._core.meshes import AxisName
+from jdrop._core.switch import Switch
+from jdrop._dropout.apply import Scaling, apply, evaluate, unpack_for
+from jdrop._dropout.dropout import draw_and_apply
+from jdrop._dropout.source import MaskSource, all_kept, mask_shape, mask_source
 from jdrop._packed import PackedMask
-from jdrop._sharding import AxisName
 from jdrop.compat._engines import ENGINES, uniforms
 
 __all__ = ["dropout", "seeded_mask"]
@@ -31,13 +33,13 @@ _SCALINGS: dict[str, Scaling] = {
 
 
 def _check_seed(value: Any, engine: Engine) -> int:
-    _checks.choice("engine", engine, tuple(ENGINES))
+    checks.choice("engine", engine, tuple(ENGINES))
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             "seed must be a static integer, got a traced value. For Paddle's seed tensor, "
             "pass jax.random.key(seed) as the key."
         )
-    seed = _checks.integer(value, "seed")
+    seed = checks.integer(value, "seed")
     if seed == 0 and engine == "mt19937_64":
         raise ValueError(
             "seed=0 selects Paddle's global stream, which jdrop does not reproduce. "
@@ -69,7 +71,7 @@ def seeded_mask(
         >>> paddle.seeded_mask(3, (8,), 0.5, engine="minstd").astype(int)
         Array([0, 0, 1, 1, 1, 1, 1, 0], dtype=int32)
     """
-    seed, shape, p = _check_seed(seed, engine), _checks.shape(shape), _checks.rate(p, "p")
+    seed, shape, p = _check_seed(seed, engine), checks.shape(shape), checks.rate(p, "p")
     drawn = uniforms(engine, seed, math.prod(shape)).reshape(shape)
     if isinstance(p, float):
         return jnp.asarray(drawn >= np.float32(p))
@@ -78,9 +80,9 @@ def seeded_mask(
 
 @jax.jit(static_argnames=("shared", "scaling", "forward_mode"))
 def _from_key(
-    chance: Chance, x: Array, shared: tuple[int, ...], scaling: Scaling, forward_mode: bool
+    source: MaskSource, x: Array, shared: tuple[int, ...], scaling: Scaling, forward_mode: bool
 ) -> tuple[Array, Array]:
-    out, keep = _dropout(chance, x, shared, scaling, forward_mode)
+    out, keep = draw_and_apply(source, x, shared, scaling, forward_mode)
     return out, keep.astype(np.uint8)
 
 
@@ -95,7 +97,7 @@ def _from_mask(
 def _shared_axes(axis: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
     if axis is None:
         return ()
-    varying = _checks.axes(axis, ndim, "axis")
+    varying = checks.axes(axis, ndim, "axis")
     if not varying:
         raise ValueError(
             f"axis must name the axes along which the mask varies, got {axis!r}. "
@@ -147,22 +149,22 @@ def dropout(
             f"key must be a PRNG key, got {key}. Pass jax.random.key({key}), or key=None and "
             f"seed={key} for Paddle's fix_seed."
         )
-    key, x, p = _checks.key(key), _checks.data(x), _checks.rate(p, "p")
+    key, x, p = checks.key(key), checks.data(x), checks.rate(p, "p")
     shared = _shared_axes(axis, x.ndim)
-    _checks.choice("mode", mode, tuple(_SCALINGS))
-    scaling, inference = _SCALINGS[mode], _checks.flag(training, "training") ^ True
+    checks.choice("mode", mode, tuple(_SCALINGS))
+    scaling, inference = _SCALINGS[mode], checks.flag(training, "training") ^ True
     if seed is None:
         if engine != "mt19937_64":
             raise ValueError(f"engine={engine!r} applies only to a fixed seed. Pass seed= too.")
-        chance = check_chance(key, x, p, inference, axis_name, shared=bool(shared))
-        if chance is not None:
-            return _from_key(chance, x, shared, scaling, forward_mode)
+        source = mask_source(key, x, Switch.of(p, inference), axis_name, shared=bool(shared))
+        if source is not None:
+            return _from_key(source, x, shared, scaling, forward_mode)
     else:
         seed = _check_seed(seed, engine)
         if key is not None or axis_name not in (None, ()):
             name = "axis_name" if key is None else "key"
             raise ValueError(f"seed={seed} fixes the mask, so {name} cannot apply. Pass only one.")
-        if not _checks.is_off(p, inference):
+        if Switch.of(p, inference).is_on:
             keep = seeded_mask(seed, mask_shape(x, shared), p, engine=engine)
             return _from_mask(keep, x, p, inference, scaling, forward_mode)
     return evaluate(x, p, scaling, forward_mode), all_kept(x, shared, np.uint8)

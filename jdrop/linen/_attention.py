@@ -9,8 +9,8 @@ from flax.typing import PrecisionLike
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jdrop._flax_attention import attention, drop_weights
-from jdrop._sharding import AxisName
+from jdrop._bindings.attention import attention, drop_weights
+from jdrop._core.meshes import AxisName
 
 Product = Callable[..., Array] | None
 

@@ -15,8 +15,10 @@ from flax import linen as nn
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdrop import _cells, _checks, _layers, _sharding
-from jdrop._zoneout import zoneout
+from jdrop._bindings import cells, layers
+from jdrop._core import checks, meshes
+from jdrop._core.switch import Switch
+from jdrop._variants.zoneout import zoneout
 from jdrop.linen._layer import Stochastic
 
 # An LSTM's h feeds only its recurrent kernels. The others also use theirs directly.
@@ -25,7 +27,7 @@ _GATED = (nn.GRUCell, nn.MGUCell, nn.SimpleCell)
 _RECURRENT_KERNELS = ("h", "hf", "hn", "hr", "hz")
 
 
-def _step(cell: Any, state: Any, inputs: Array, drop: _cells.Drop | None = None) -> Any:
+def _step(cell: Any, state: Any, inputs: Array, drop: cells.Drop | None = None) -> Any:
     """One step of a cell, with `drop` applied to what feeds its recurrent kernels."""
     if drop is None:
         state, outputs = cell(state, inputs)
@@ -39,7 +41,7 @@ def _step(cell: Any, state: Any, inputs: Array, drop: _cells.Drop | None = None)
     return state, outputs
 
 
-def _step_with_dropped_kernels(cell: Any, state: Any, inputs: Array, drop: _cells.Drop) -> Any:
+def _step_with_dropped_kernels(cell: Any, state: Any, inputs: Array, drop: cells.Drop) -> Any:
     reached = []
 
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -53,7 +55,7 @@ def _step_with_dropped_kernels(cell: Any, state: Any, inputs: Array, drop: _cell
     with nn.intercept_methods(intercept):
         result = cell(state, inputs)
     if not reached:
-        raise _cells.unknown_cell(cell)
+        raise cells.unknown_cell(cell)
     return result
 
 
@@ -68,7 +70,7 @@ class _Wrapper(Stochastic, nn.RNNCellBase):
         return self.cell.num_feature_axes
 
     @nn.nowrap
-    def _start(self, rng: Array, input_shape: tuple[int, ...]) -> tuple[Any, _layers.NextKey]:
+    def _start(self, rng: Array, input_shape: tuple[int, ...]) -> tuple[Any, layers.NextKey]:
         """The wrapped cell's first carry, and where this cell's key comes from."""
         if self.scope is None:
             rng, key = jax.random.split(rng)
@@ -102,17 +104,17 @@ class ZoneoutCell(_Wrapper):
     def initialize_carry(self, rng: Array, input_shape: tuple[int, ...]) -> Any:
         """The first carry. Its keys come from `make_rng`, or from `rng` if the cell is unbound."""
         state, next_key = self._start(rng, input_shape)
-        if not _layers.needs_key(self.rate, self.deterministic):
-            return _cells.CellCarry(state, None)
+        if not Switch.of_layer(self.rate, self.deterministic).needs_key:
+            return cells.CellCarry(state, None)
         key = next_key()
-        axes = _sharding.differing_axes(self.axis_name, key, _sharding.tracked_axes(), shared=True)
-        key = _sharding.fold(_layers.typed_key(key), axes)
-        return _cells.CellCarry(state, jax.random.split(key, input_shape[: -self.num_feature_axes]))
+        axes = meshes.differing_axes(self.axis_name, key, meshes.tracked_axes(), shared=True)
+        key = meshes.fold(layers.typed_key(key), axes)
+        return cells.CellCarry(state, jax.random.split(key, input_shape[: -self.num_feature_axes]))
 
     def __call__(self, carry: Any, inputs: Array) -> tuple[Any, Array]:
         """One step, which gives `(carry, outputs)`."""
-        random = _layers.needs_key(self.rate, self.deterministic)
-        previous, keys = _cells.check_carry(carry, random)
+        random = Switch.of_layer(self.rate, self.deterministic).needs_key
+        previous, keys = cells.check_carry(carry, random)
 
         def mix(key: Array | None, old: Any, new: Any) -> Any:
             return zoneout(
@@ -131,8 +133,8 @@ class ZoneoutCell(_Wrapper):
                 split, mix = jax.vmap(split), jax.vmap(mix)
             keys, now = split(keys)
         step = _step(self.cell, previous, inputs)
-        state, outputs = _cells.zone(functools.partial(mix, now), previous, step)
-        return _cells.CellCarry(state, keys), outputs
+        state, outputs = cells.mix_step(functools.partial(mix, now), previous, step)
+        return cells.CellCarry(state, keys), outputs
 
 
 class RecurrentDropoutCell(_Wrapper):
@@ -161,18 +163,18 @@ class RecurrentDropoutCell(_Wrapper):
     def _rates(self) -> tuple[Any, Any]:
         if self.recurrent_rate is None:
             return self.rate, self.rate
-        _checks.rate(self.recurrent_rate, "recurrent_rate")
+        checks.rate(self.recurrent_rate, "recurrent_rate")
         return self.rate, self.recurrent_rate
 
     def initialize_carry(self, rng: Array, input_shape: tuple[int, ...]) -> Any:
         """The first carry. Its masks come from `make_rng`, or from `rng` if the cell is unbound."""
         rates = self._rates()
-        if _cells.may_drop(rates[1]) and not isinstance(self.cell, _LSTMS + _GATED):
-            raise _cells.unknown_cell(self.cell)
+        if Switch.of_layer(rates[1]).is_on and not isinstance(self.cell, _LSTMS + _GATED):
+            raise cells.unknown_cell(self.cell)
         state, next_key = self._start(rng, input_shape)
-        return _cells.draw_masks(self, state, input_shape, rates, self.deterministic, next_key)
+        return cells.draw_masks(self, state, input_shape, rates, self.deterministic, next_key)
 
     def __call__(self, carry: Any, inputs: Array) -> tuple[Any, Array]:
         """One step, which gives `(carry, outputs)`."""
         step = functools.partial(_step, self.cell)
-        return _cells.masked_step(self, carry, inputs, self._rates(), self.deterministic, step)
+        return cells.masked_step(self, carry, inputs, self._rates(), self.deterministic, step)

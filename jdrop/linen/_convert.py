@@ -6,8 +6,9 @@ from typing import Any
 
 from flax import linen as nn
 
-from jdrop import _checks, _layers
-from jdrop._sharding import AxisName
+from jdrop._bindings import layers
+from jdrop._core import checks
+from jdrop._core.meshes import AxisName
 from jdrop.linen._attention import attention_fn
 from jdrop.linen._dropout import Dropout, drop
 from jdrop.linen._intercept import intercepting, overriding
@@ -24,7 +25,7 @@ class Converted:
     def __init__(self, module: nn.Module, axis_name: AxisName, forward_mode: bool) -> None:
         self.module = module
         self._options = {"axis_name": axis_name, "forward_mode": forward_mode}
-        self._attention_fn = _layers.bind_options(attention_fn, axis_name, forward_mode)
+        self._attention_fn = layers.bind_options(attention_fn, axis_name, forward_mode)
         self._reported: set[str] = set()
         self._has_run = False
 
@@ -69,20 +70,20 @@ class Converted:
                 converted = True
                 return self._drop(module, *args, **kwargs)
             if isinstance(module, nn.Dropout) and not isinstance(module, Dropout):
-                skips.add(_layers.skipped(module.path, module))
+                skips.add(layers.skipped(module.path, module))
             elif isinstance(module, nn.MultiHeadDotProductAttention):
                 custom = module.attention_fn is not nn.dot_product_attention
                 if type(module) in _ATTENTION and not custom:
                     converted = True
                     with overriding(module, "attention_fn", self._attention_fn):
                         return call(*args, **kwargs)
-                if not _layers.is_jdrops(module.attention_fn, attention_fn):
-                    skips.add(_layers.skipped(module.path, module, custom_attention=custom))
+                if not layers.is_jdrops(module.attention_fn, attention_fn):
+                    skips.add(layers.skipped(module.path, module, custom_attention=custom))
             return call(*args, **kwargs)
 
         with intercepting(intercept, ("convert", *self._options.values())):
             result = method(*args, **kwargs)
-        _layers.warn(sorted(skips - self._reported), converted or self._has_run, stacklevel=3)
+        layers.warn(sorted(skips - self._reported), converted or self._has_run, stacklevel=3)
         self._reported |= skips
         self._has_run = True
         return result
@@ -116,7 +117,7 @@ def convert(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
-            f"model must be a flax.linen.Module, got {_checks.describe(model)}. Pass the module "
+            f"model must be a flax.linen.Module, got {checks.describe(model)}. Pass the module "
             "itself, not its class, its variables or a converted model."
         )
-    return Converted(model, _layers.hashable_axes(axis_name), forward_mode)
+    return Converted(model, layers.hashable_axes(axis_name), forward_mode)

@@ -7,10 +7,10 @@ from flax import linen as nn
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdrop import _layers
-from jdrop._apply import Scaling
-from jdrop._dropout import dropout
-from jdrop._sharding import AxisName
+from jdrop._bindings import layers
+from jdrop._core.meshes import AxisName
+from jdrop._dropout.apply import Scaling
+from jdrop._dropout.dropout import dropout
 from jdrop.linen._layer import run
 
 
@@ -25,7 +25,7 @@ def drop(
     """`Dropout.__call__`, for anything that has its fields and `make_rng`."""
     flag = nn.merge_param("deterministic", layer.deterministic, deterministic)
     rate = layer.rate if rate is None else rate
-    if not return_mask and _layers.is_identity(rate, flag, layer.scaling):
+    if not return_mask and layers.is_identity(rate, flag, layer.scaling):
         return inputs
     return run(dropout, layer, (inputs,), deterministic, rng, rate, return_mask)
 

@@ -8,8 +8,9 @@ from flax import linen as nn
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdrop import _checks, _layers
-from jdrop._sharding import AxisName
+from jdrop._bindings import layers
+from jdrop._core import checks
+from jdrop._core.meshes import AxisName
 
 
 def run(
@@ -24,11 +25,11 @@ def run(
     """Calls a layer's function. Not a method, which Linen would wrap at a cost to each call."""
 
     def next_key() -> Array | None:
-        return layer.make_rng(layer.rng_collection) if rng is None else _checks.key(rng, "rng")
+        return layer.make_rng(layer.rng_collection) if rng is None else checks.key(rng, "rng")
 
     flag = nn.merge_param("deterministic", layer.deterministic, deterministic)
     rate = layer.rate if rate is None else rate
-    return _layers.call(function, layer, inputs, rate, flag, next_key, return_mask)
+    return layers.call(function, layer, inputs, rate, flag, next_key, return_mask)
 
 
 class Stochastic(nn.Module):

@@ -7,7 +7,7 @@ from typing import Any
 from flax import linen as nn
 from jax.typing import ArrayLike
 
-from jdrop import _layers, _monte_carlo
+from jdrop._bindings import layers, monte_carlo
 from jdrop.linen._convert import Converted
 from jdrop.linen._intercept import intercepting, overriding
 from jdrop.linen._layer import Stochastic
@@ -40,13 +40,13 @@ def _forward(model: Any, variables: Any, args: Any, kwargs: Any) -> Any:
 def _run(
     summary: Any, key: Any, count: Any, model: Any, variables: Any, args: Any, kwargs: Any
 ) -> Any:
-    key, given = _layers.typed_key(key), kwargs.get("rngs")
+    key, given = layers.typed_key(key), kwargs.get("rngs")
     if not isinstance(given, Mapping):
         given = {} if given is None else {"params": given}
-    rngs = {name: _layers.typed_key(rng, f"rngs[{name!r}]") for name, rng in given.items()}
+    rngs = {name: layers.typed_key(rng, f"rngs[{name!r}]") for name, rng in given.items()}
     kwargs = {**kwargs, "rngs": {"dropout": key, **rngs}}
-    _monte_carlo.refuse_legacy_keys(args, kwargs)
-    return _monte_carlo.run(summary, key, count, _forward, model, variables, args, kwargs)
+    monte_carlo.refuse_legacy_keys(args, kwargs)
+    return monte_carlo.run(summary, key, count, _forward, model, variables, args, kwargs)
 
 
 def mc_samples(
@@ -84,7 +84,7 @@ def mc_samples(
     Reference:
         Gal and Ghahramani, "Dropout as a Bayesian approximation", 2016.
     """
-    return _run(_monte_carlo.samples, key, num_samples, model, variables, args, kwargs)
+    return _run(monte_carlo.samples, key, num_samples, model, variables, args, kwargs)
 
 
 def mc_moments(
@@ -104,4 +104,4 @@ def mc_moments(
         `(mean, variance)`, each shaped like the model's outputs, in float32 at least. The
         variance divides by `num_samples`, as `jnp.var` does.
     """
-    return _run(_monte_carlo.moments, key, num_samples, model, variables, args, kwargs)
+    return _run(monte_carlo.moments, key, num_samples, model, variables, args, kwargs)

@@ -4,9 +4,9 @@ from flax import linen as nn
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdrop import _layers
-from jdrop._sharding import AxisName
-from jdrop._softmax import Reduction
+from jdrop._bindings import layers
+from jdrop._core.meshes import AxisName
+from jdrop._softmax.output import Reduction
 
 
 class SoftmaxOutput(nn.Module):
@@ -33,4 +33,4 @@ class SoftmaxOutput(nn.Module):
         self, logits: ArrayLike, labels: ArrayLike | None = None
     ) -> tuple[Array, Array | None]:
         """Gives `(probs, loss)`. Without labels the loss is `None`, whatever its options."""
-        return _layers.softmax(self, logits, labels)
+        return layers.softmax(self, logits, labels)

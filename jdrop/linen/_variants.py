@@ -11,12 +11,12 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdrop._alpha import alpha_dropout
-from jdrop._block import drop_block
-from jdrop._gaussian import gaussian_dropout
-from jdrop._structured import channel_dropout, drop_path, recurrent_dropout
-from jdrop._tokens import token_dropout
-from jdrop._zoneout import zoneout
+from jdrop._variants.alpha import alpha_dropout
+from jdrop._variants.block import drop_block
+from jdrop._variants.gaussian import gaussian_dropout
+from jdrop._variants.structured import channel_dropout, drop_path, recurrent_dropout
+from jdrop._variants.tokens import token_dropout
+from jdrop._variants.zoneout import zoneout
 from jdrop.linen._layer import Layer, Stochastic, run
 
 

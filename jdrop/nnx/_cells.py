@@ -6,8 +6,9 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdrop import _cells
-from jdrop._zoneout import zoneout
+from jdrop._bindings import cells
+from jdrop._core.switch import Switch
+from jdrop._variants.zoneout import zoneout
 from jdrop.nnx._layer import Common, Stochastic, hold_rate, read_rate
 
 # An LSTM's h feeds only its recurrent kernels. The others also use theirs directly.
@@ -51,7 +52,9 @@ class ZoneoutCell(_Wrapper):
 
     def __call__(self, carry: Any, inputs: Array) -> tuple[Any, Array]:
         """One step, which gives `(carry, outputs)`."""
-        return _cells.zone(lambda *pair: self._run(zoneout, pair), carry, self.cell(carry, inputs))
+        return cells.mix_step(
+            lambda *pair: self._run(zoneout, pair), carry, self.cell(carry, inputs)
+        )
 
 
 class RecurrentDropoutCell(_Wrapper):
@@ -84,14 +87,14 @@ class RecurrentDropoutCell(_Wrapper):
         super().__init__(cell, rate, **common)
         given = recurrent_rate is not None
         self.recurrent_rate = hold_rate(recurrent_rate, "recurrent_rate") if given else None
-        if _cells.may_drop(self._rates()[1]) and not isinstance(cell, _LSTMS + _ONE_KERNEL):
-            raise _cells.unknown_cell(cell)
+        if Switch.of_layer(self._rates()[1]).is_on and not isinstance(cell, _LSTMS + _ONE_KERNEL):
+            raise cells.unknown_cell(cell)
 
     def _rates(self) -> tuple[Any, Any]:
         recurrent = self.rate if self.recurrent_rate is None else self.recurrent_rate
         return read_rate(self.rate), read_rate(recurrent)
 
-    def _step(self, state: Any, inputs: Array, drop: _cells.Drop | None) -> tuple[Any, Array]:
+    def _step(self, state: Any, inputs: Array, drop: cells.Drop | None) -> tuple[Any, Array]:
         cell: Any = self.cell
         if drop is None:
             return cell(state, inputs)
@@ -106,8 +109,8 @@ class RecurrentDropoutCell(_Wrapper):
         """The wrapped cell's first carry, with fresh masks from this module's own stream."""
         state = self.cell.initialize_carry(input_shape, *args, **kwargs)
         rates, flag = self._rates(), self._flag()
-        return _cells.draw_masks(self, state, input_shape, rates, flag, self._next_key)
+        return cells.draw_masks(self, state, input_shape, rates, flag, self._next_key)
 
     def __call__(self, carry: Any, inputs: Array) -> tuple[Any, Array]:
         """One step, which gives `(carry, outputs)`."""
-        return _cells.masked_step(self, carry, inputs, self._rates(), self._flag(), self._step)
+        return cells.masked_step(self, carry, inputs, self._rates(), self._flag(), self._step)

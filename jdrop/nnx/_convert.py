@@ -4,8 +4,8 @@ from typing import Any, TypeVar
 
 from flax import nnx
 
-from jdrop import _layers
-from jdrop._sharding import AxisName
+from jdrop._bindings import layers
+from jdrop._core.meshes import AxisName
 from jdrop.nnx._attention import attention_fn
 from jdrop.nnx._dropout import Dropout
 
@@ -34,8 +34,8 @@ def convert(model: Model, *, axis_name: AxisName = None, forward_mode: bool = Fa
         >>> type(model.layers[0]) is jdrop.nnx.Dropout
         True
     """
-    axis_name = _layers.hashable_axes(axis_name)
-    ours = _layers.bind_options(attention_fn, axis_name, forward_mode)
+    axis_name = layers.hashable_axes(axis_name)
+    ours = layers.bind_options(attention_fn, axis_name, forward_mode)
     options = {"scaling": "train", "axis_name": axis_name, "forward_mode": forward_mode}
     copy = nnx.clone(model, graph=True)
     skips, converted = [], False
@@ -48,12 +48,12 @@ def convert(model: Model, *, axis_name: AxisName = None, forward_mode: bool = Fa
                 setattr(node, name, value)
             converted = True
         elif isinstance(node, nnx.Dropout) and not isinstance(node, Dropout):
-            skips.append(_layers.skipped(path, node))
+            skips.append(layers.skipped(path, node))
         elif isinstance(node, nnx.MultiHeadAttention):
             custom = node.attention_fn is not nnx.dot_product_attention
             if type(node) is nnx.MultiHeadAttention and not custom:
                 node.attention_fn, converted = ours, True
-            elif not _layers.is_jdrops(node.attention_fn, attention_fn):
-                skips.append(_layers.skipped(path, node, custom_attention=custom))
-    _layers.warn(skips, converted, stacklevel=2)
+            elif not layers.is_jdrops(node.attention_fn, attention_fn):
+                skips.append(layers.skipped(path, node, custom_attention=custom))
+    layers.warn(skips, converted, stacklevel=2)
     return copy

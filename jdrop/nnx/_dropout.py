@@ -6,10 +6,11 @@ from typing import Any
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jdrop import _checks, _layers
-from jdrop._apply import Scaling
-from jdrop._dropout import dropout
-from jdrop._sharding import AxisName
+from jdrop._bindings import layers
+from jdrop._core import checks
+from jdrop._core.meshes import AxisName
+from jdrop._dropout.apply import Scaling
+from jdrop._dropout.dropout import dropout
 from jdrop.nnx._layer import KeySource, Stochastic, read_rate
 
 
@@ -48,8 +49,8 @@ class Dropout(Stochastic, nnx.Dropout):
         axis_name: AxisName = None,
         forward_mode: bool = False,
     ) -> None:
-        _checks.choice("scaling", scaling, ("train", "inference"))
-        self.broadcast_dims = _checks.integers(broadcast_dims, "broadcast_dims")
+        checks.choice("scaling", scaling, ("train", "inference"))
+        self.broadcast_dims = checks.integers(broadcast_dims, "broadcast_dims")
         self.scaling = scaling
         super().__init__(
             rate,
@@ -88,6 +89,6 @@ class Dropout(Stochastic, nnx.Dropout):
             if flag is False and type(self.rate) is float and self.rate == 0:
                 return inputs
         flag, rate = self._flag(flag), read_rate(self.rate if rate is None else rate)
-        if not return_mask and _layers.is_identity(rate, flag, self.scaling):
+        if not return_mask and layers.is_identity(rate, flag, self.scaling):
             return inputs
         return self._run(dropout, (inputs,), flag, rngs, rate, return_mask)

@@ -9,8 +9,9 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdrop import _checks, _layers
-from jdrop._sharding import AxisName
+from jdrop._bindings import layers
+from jdrop._core import checks
+from jdrop._core.meshes import AxisName
 
 KeySource = nnx.Rngs | nnx.RngStream | Array | None
 
@@ -32,9 +33,9 @@ class Common(TypedDict, total=False):
 def hold_rate(rate: Any, name: str = "rate") -> Any:
     """A rate as an attribute: a number is static, and an array is state."""
     if isinstance(rate, nnx.Variable):
-        _checks.rate(rate[...], name)
+        checks.rate(rate[...], name)
         return rate
-    checked = _checks.rate(rate, name)
+    checked = checks.rate(rate, name)
     return DropoutRate(jnp.asarray(rate)) if isinstance(rate, Array | np.ndarray) else checked
 
 
@@ -59,14 +60,14 @@ class Stochastic(nnx.Module):
         self.rate = hold_rate(rate)
         self.deterministic = deterministic
         self.rng_collection = rng_collection
-        self.axis_name = _layers.hashable_axes(axis_name)
+        self.axis_name = layers.hashable_axes(axis_name)
         self.forward_mode = forward_mode
         if isinstance(rngs, nnx.Rngs):
             rngs = rngs[rng_collection]
         if not isinstance(rngs, nnx.RngStream | None):
             raise TypeError(
                 f"rngs must be an nnx.Rngs, an nnx.RngStream or None, got "
-                f"{_checks.describe(rngs)}. Pass nnx.Rngs(key), or give the key to each call."
+                f"{checks.describe(rngs)}. Pass nnx.Rngs(key), or give the key to each call."
             )
         self.rngs: Any = nnx.data(None) if rngs is None else rngs.fork()
 
@@ -94,7 +95,7 @@ class Stochastic(nnx.Module):
             return source()
         if isinstance(source, nnx.Rngs):
             return source[self.rng_collection]()
-        key = _checks.key(source, "rngs")
+        key = checks.key(source, "rngs")
         if key is None:
             raise ValueError(
                 f"rngs is None in both the constructor and the call of {type(self).__name__}, "
@@ -112,7 +113,7 @@ class Stochastic(nnx.Module):
         return_mask: bool = False,
     ) -> Any:
         rate, flag = read_rate(self.rate if rate is None else rate), self._flag(deterministic)
-        return _layers.call(
+        return layers.call(
             function, self, inputs, rate, flag, lambda: self._next_key(rngs), return_mask
         )
 

@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdrop import _layers, _monte_carlo
+from jdrop._bindings import layers, monte_carlo
 from jdrop.nnx._layer import Stochastic
 
 Method = str | Callable[..., Any]
@@ -45,12 +45,12 @@ def _run(
     summary: Any, key: Any, count: Any, method: Method, model: Any, args: Any, kwargs: Any
 ) -> Any:
     if isinstance(kwargs.get("rngs"), Array):  # Only typed keys are refreshed.
-        kwargs["rngs"] = _layers.typed_key(kwargs["rngs"], "rngs")
-    _monte_carlo.refuse_legacy_keys(args, kwargs)
+        kwargs["rngs"] = layers.typed_key(kwargs["rngs"], "rngs")
+    monte_carlo.refuse_legacy_keys(args, kwargs)
     if getattr(method, "__self__", None) is model:  # A bound method would run the original.
         method = method.__func__  # type: ignore[union-attr]
     graphdef, state = nnx.split((model, args, kwargs), graph=True)
-    return _monte_carlo.run(summary, key, count, _forward, graphdef, state, method)
+    return monte_carlo.run(summary, key, count, _forward, graphdef, state, method)
 
 
 def mc_samples(
@@ -89,7 +89,7 @@ def mc_samples(
     Reference:
         Gal and Ghahramani, "Dropout as a Bayesian approximation", 2016.
     """
-    return _run(_monte_carlo.samples, key, num_samples, method, model, args, kwargs)
+    return _run(monte_carlo.samples, key, num_samples, method, model, args, kwargs)
 
 
 def mc_moments(
@@ -109,4 +109,4 @@ def mc_moments(
         `(mean, variance)`, each shaped like the model's outputs, in float32 at least. The
         variance divides by `num_samples`, as `jnp.var` does.
     """
-    return _run(_monte_carlo.moments, key, num_samples, method, model, args, kwargs)
+    return _run(monte_carlo.moments, key, num_samples, method, model, args, kwargs)

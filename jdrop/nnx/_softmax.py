@@ -4,9 +4,10 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdrop import _checks, _layers
-from jdrop._sharding import AxisName
-from jdrop._softmax import Reduction
+from jdrop._bindings import layers
+from jdrop._core import checks
+from jdrop._core.meshes import AxisName
+from jdrop._softmax.output import Reduction
 
 
 class SoftmaxOutput(nnx.Module):
@@ -32,18 +33,18 @@ class SoftmaxOutput(nnx.Module):
         axis_name: AxisName = None,
         forward_mode: bool = False,
     ) -> None:
-        _checks.choice("reduction", reduction, ("mean", "sum", "none"))
+        checks.choice("reduction", reduction, ("mean", "sum", "none"))
         if ignore_label is not None:
-            ignore_label = _checks.integer(ignore_label, "ignore_label")
-        self.axis = _checks.integer(axis, "axis")
+            ignore_label = checks.integer(ignore_label, "ignore_label")
+        self.axis = checks.integer(axis, "axis")
         self.ignore_label = ignore_label
-        self.smoothing = _checks.rate(smoothing, "smoothing")
+        self.smoothing = checks.rate(smoothing, "smoothing")
         self.reduction = reduction
-        self.axis_name = _layers.hashable_axes(axis_name)
+        self.axis_name = layers.hashable_axes(axis_name)
         self.forward_mode = forward_mode
 
     def __call__(
         self, logits: ArrayLike, labels: ArrayLike | None = None
     ) -> tuple[Array, Array | None]:
         """Gives `(probs, loss)`. Without labels the loss is `None`, whatever its options."""
-        return _layers.softmax(self, logits, labels)
+        return layers.softmax(self, logits, labels)

@@ -9,13 +9,13 @@ from typing import Any, Unpack
 
 from jax.typing import ArrayLike
 
-from jdrop import _checks
-from jdrop._alpha import alpha_dropout
-from jdrop._block import drop_block
-from jdrop._gaussian import gaussian_dropout
-from jdrop._structured import channel_dropout, drop_path, recurrent_dropout
-from jdrop._tokens import token_dropout
-from jdrop._zoneout import zoneout
+from jdrop._core import checks
+from jdrop._variants.alpha import alpha_dropout
+from jdrop._variants.block import drop_block
+from jdrop._variants.gaussian import gaussian_dropout
+from jdrop._variants.structured import channel_dropout, drop_path, recurrent_dropout
+from jdrop._variants.tokens import token_dropout
+from jdrop._variants.zoneout import zoneout
 from jdrop.nnx._layer import Common, KeySource, Layer, Stochastic
 
 
@@ -27,7 +27,7 @@ class ChannelDropout(Layer):
     def __init__(
         self, rate: ArrayLike, *, channel_axis: int = -1, **common: Unpack[Common]
     ) -> None:
-        self.channel_axis = _checks.integer(channel_axis, "channel_axis")
+        self.channel_axis = checks.integer(channel_axis, "channel_axis")
         super().__init__(rate, **common)
 
 
@@ -43,7 +43,7 @@ class RecurrentDropout(Layer):
     _function = staticmethod(recurrent_dropout)
 
     def __init__(self, rate: ArrayLike, *, time_axis: int = 1, **common: Unpack[Common]) -> None:
-        self.time_axis = _checks.integer(time_axis, "time_axis")
+        self.time_axis = checks.integer(time_axis, "time_axis")
         super().__init__(rate, **common)
 
 
@@ -55,7 +55,7 @@ class AlphaDropout(Layer):
     def __init__(
         self, rate: ArrayLike, *, broadcast_dims: Sequence[int] = (), **common: Unpack[Common]
     ) -> None:
-        self.broadcast_dims = _checks.integers(broadcast_dims, "broadcast_dims")
+        self.broadcast_dims = checks.integers(broadcast_dims, "broadcast_dims")
         super().__init__(rate, **common)
 
 
@@ -67,7 +67,7 @@ class GaussianDropout(Layer):
     def __init__(
         self, rate: ArrayLike, *, broadcast_dims: Sequence[int] = (), **common: Unpack[Common]
     ) -> None:
-        self.broadcast_dims = _checks.integers(broadcast_dims, "broadcast_dims")
+        self.broadcast_dims = checks.integers(broadcast_dims, "broadcast_dims")
         super().__init__(rate, **common)
 
 
@@ -84,9 +84,9 @@ class DropBlock(Layer):
         channel_axis: int = -1,
         **common: Unpack[Common],
     ) -> None:
-        sizes = _checks.integers(block_size, "block_size", least=1)
+        sizes = checks.integers(block_size, "block_size", least=1)
         self.block_size = sizes if isinstance(block_size, Sequence) or len(sizes) > 1 else sizes[0]
-        self.channel_axis = _checks.integer(channel_axis, "channel_axis")
+        self.channel_axis = checks.integer(channel_axis, "channel_axis")
         super().__init__(rate, **common)
 
 
@@ -101,8 +101,8 @@ class TokenDropout(Layer):
     def __init__(
         self, rate: float, *, num_prefix_tokens: int = 0, **common: Unpack[Common]
     ) -> None:
-        self.num_prefix_tokens = _checks.integer(num_prefix_tokens, "num_prefix_tokens", least=0)
-        super().__init__(_checks.rate(rate), **common)  # It sets a shape, so it is no state.
+        self.num_prefix_tokens = checks.integer(num_prefix_tokens, "num_prefix_tokens", least=0)
+        super().__init__(checks.rate(rate), **common)  # It sets a shape, so it is no state.
 
 
 class Zoneout(Stochastic):

@@ -1,0 +1,1 @@
+"""What NNX and Linen share. Nothing here imports Flax."""

@@ -1,0 +1,1 @@
+"""What every operation needs: argument checks, sharding, and whether dropout is on."""

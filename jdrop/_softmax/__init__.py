@@ -1,0 +1,1 @@
+"""Softmax with its cross-entropy."""

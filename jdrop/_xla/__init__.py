@@ -1,0 +1,28 @@
+"""Workarounds for XLA. None changes a value, beyond the order of a sum.
+
+Each says which fault it avoids. benchmarks/workarounds.py times the program with and without
+it, and tests/xla fails if it is no longer used.
+"""
+
+from jdrop._xla.barriers import compute_floats_once, compute_once, in_own_kernel, on_lone_cpu
+from jdrop._xla.reductions import reduce
+from jdrop._xla.unpacking import unpack_beside
+from jdrop._xla.words import (
+    interleave_in_own_kernel,
+    key_in_own_kernel,
+    noise_in_own_kernel,
+    words_in_own_kernel,
+)
+
+__all__ = [
+    "compute_floats_once",
+    "compute_once",
+    "in_own_kernel",
+    "interleave_in_own_kernel",
+    "key_in_own_kernel",
+    "noise_in_own_kernel",
+    "on_lone_cpu",
+    "reduce",
+    "unpack_beside",
+    "words_in_own_kernel",
+]

@@ -1,0 +1,49 @@
+"""The tools that the workarounds are built from."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jdrop._core import meshes
+
+# Below this many multiplies, a slow loop costs less than one more kernel.
+_WORTH_A_KERNEL = 2**15
+
+
+def compute_once(words: Array) -> Array:
+    """Gives unsigned `words`, which XLA would otherwise compute again inside each consumer."""
+    # JAX 0.10 removes the barrier on CPU before it fuses, but it never repeats a division.
+    # XLA cannot tell that the divisor is 1. LLVM can, and emits nothing for it.
+    return lax.optimization_barrier(lax.div(words, (words | 1) & 1))
+
+
+@jax.custom_jvp
+def compute_floats_once(x: Array) -> Array:
+    """`compute_once` for floating-point values."""
+    words = lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
+    return lax.bitcast_convert_type(compute_once(words), x.dtype)
+
+
+compute_floats_once.defjvps(lambda tangent, *_: tangent)
+
+
+def in_own_kernel(compute: Callable[[], Array]) -> Array:
+    """Gives `compute()`, which XLA will not fuse even into its only consumer.
+
+    Nothing fuses out of a conditional, and the barrier hides that this one is always taken.
+    """
+    compute = jax.jit(compute)
+    always = lax.optimization_barrier(jnp.asarray(True))
+    return lax.cond(always, compute, lambda: jnp.zeros_like(compute()))
+
+
+def on_lone_cpu(cost: int, special: Callable[[], Array], usual: Callable[[], Array]) -> Array:
+    """`special()` for unsharded work on a CPU that takes `cost` multiplies, or else `usual()`."""
+    result = usual()
+    # An Explicit mesh puts its axes in the types even if it has only one device.
+    if cost < _WORTH_A_KERNEL or meshes.may_be_sharded() or meshes.explicit(result):
+        return result
+    return lax.platform_dependent(cpu=special, default=usual)

@@ -1,0 +1,33 @@
+"""Unpacking a mask whose layout a CPU would not vectorise."""
+
+import math
+
+from jax import Array, lax
+
+from jdrop._packed import PackedMask
+from jdrop._stream.packing import WORD, bit_values
+from jdrop._xla.barriers import in_own_kernel, on_lone_cpu
+
+
+def unpack_beside(mask: PackedMask, x: Array) -> Array:
+    """`mask.unpack()`, for a loop over `x`.
+
+    On JAX 0.10 to 0.12, that loop is scalar on a CPU if it also unpacks one row of odd
+    length, or very short rows. Those are unpacked first, by a kernel of their own.
+    """
+    if mask.axis is None:
+        return mask.unpack()
+    shape, axis = mask.shape, mask.axis
+    size, run = math.prod(shape), math.prod(shape[axis:][1:])
+    one_ragged_row = mask.length == size == x.size
+    short_half_rows = x.dtype.itemsize == 2 and run >= WORD and shape[-1] < WORD // 2
+    short_shared_rows = 1 < shape[-1] < WORD and size * WORD <= x.size
+    if not (one_ragged_row or short_half_rows or short_shared_rows):
+        return mask.unpack()
+
+    def in_long_rows() -> Array:
+        bits = in_own_kernel(lambda: mask.words.reshape(-1, 1, run) & bit_values(3, -2) != 0)
+        padded = bits.reshape(*shape[:axis], -1, *shape[axis:][1:])
+        return lax.slice_in_dim(padded, 0, shape[axis], axis=axis)
+
+    return on_lone_cpu(x.size // 8, in_long_rows, mask.unpack)

@@ -1,0 +1,96 @@
+"""Keeping the cipher in one vectorised kernel, away from whatever reads its words."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jdrop._core import meshes
+from jdrop._xla.barriers import compute_floats_once, compute_once, in_own_kernel, on_lone_cpu
+
+Shape = tuple[int, ...]
+
+_VECTOR = 8
+_ROW_STEP = 16
+# About how many multiplies one random word costs.
+_WORD_COST = 16
+
+
+def key_in_own_kernel(key: Array) -> Array:
+    """Gives a key's words.
+
+    XLA's CPU back end (JAX 0.10 to 0.12) would fuse each layer's key derivation into its
+    cipher, and compile a cipher for each layer. With the key outside, all share one.
+    """
+    return lax.platform_dependent(key, cpu=compute_once, default=lambda key: key)
+
+
+def compute_along_longest(words: Array, axis: int) -> Array:
+    """`compute_once` for words packed along `axis`.
+
+    A CPU kernel is vectorised only along its result's last axis (JAX 0.10 to 0.12). If that
+    one is short, the words are computed transposed.
+    """
+    longest = int(np.argmax(words.shape))
+    run = math.prod(words.shape[axis:][1:])
+    narrow = words.shape[-1] % _VECTOR and words.shape[-1] < 4 * _VECTOR
+    if not narrow or run > _VECTOR // 2 or longest == words.ndim - 1:
+        return compute_once(words)
+
+    def transposed(words: Array) -> Array:
+        return jnp.swapaxes(compute_once(jnp.swapaxes(words, longest, -1)), longest, -1)
+
+    return lax.platform_dependent(words, cpu=transposed, default=compute_once)
+
+
+def words_in_own_kernel(words: Callable[[Shape], Array], grid: Shape, axis: int) -> Array:
+    """Gives `words(grid)`, packed along `axis`.
+
+    On every back end XLA would run the cipher again for each of a word's 32 bits. And a
+    CPU (JAX 0.10 to 0.12) does not vectorise a single row that its threads split unevenly,
+    so such a row is drawn a little longer.
+    """
+
+    def usual() -> Array:
+        return compute_along_longest(words(grid), axis)
+
+    if math.prod(grid) > max(grid) or max(grid) % _ROW_STEP == 0:
+        return usual()
+
+    def lengthened() -> Array:
+        longer = tuple(n + -n % _ROW_STEP if n > 1 else n for n in grid)
+        return in_own_kernel(lambda: words(longer))[tuple(map(slice, grid))]
+
+    return on_lone_cpu(_WORD_COST * math.prod(grid), lengthened, usual)
+
+
+def _interleave(words: Sequence[Array]) -> Array:
+    shape = (*words[0].shape, 4)
+    a, b, c, d = (lax.broadcast_in_dim(word, shape, range(word.ndim)) for word in words)
+    sharding = meshes.explicit(a)
+    lane = lax.broadcasted_iota(np.int32, shape, len(shape) - 1, out_sharding=sharding)
+    return jnp.where(lane < 2, jnp.where(lane == 0, a, b), jnp.where(lane == 2, c, d))
+
+
+def interleave_in_own_kernel(block: Callable[[], Sequence[Array]], size: int) -> Array:
+    """`jnp.stack(block(), -1)`, for the four words of a cipher block, `size` in all.
+
+    XLA (JAX 0.10 to 0.12) runs the cipher once for each operand of a stack. A selection
+    runs it once for all four, provided that a CPU does not fuse it into a consumer.
+    """
+
+    def stacked() -> Array:
+        return _interleave(block())
+
+    return on_lone_cpu(_WORD_COST * size, lambda: in_own_kernel(stacked), stacked)
+
+
+def noise_in_own_kernel(noise: Array) -> Array:
+    """Gives normal `noise`.
+
+    If it has several consumers, XLA's CPU back end (JAX 0.10 to 0.12) splits `erf_inv`
+    into six passes over memory.
+    """
+    return on_lone_cpu(_WORD_COST * noise.size, lambda: compute_floats_once(noise), lambda: noise)
