@@ -13,6 +13,7 @@ from jdrop._core import checks, meshes
 from jdrop._core.checks import Rate
 from jdrop._core.meshes import AxisName
 from jdrop._core.switch import Switch
+from jdrop._dropout.claim import claim_key
 from jdrop._packed import PackedMask, from_words
 from jdrop._stream.cipher import Box, key_words
 from jdrop._stream.decision import clear_padding, mask_words
@@ -32,7 +33,7 @@ def draw(
     grid = word_grid(shape, axis)
     sharding = meshes.for_words(sharding, shape, axis)
 
-    key = _xla.key_in_own_kernel(key_words(key))
+    key = _xla.key_in_own_kernel(claim_key(key, rate, shape))
 
     def words(drawn: tuple[int, ...]) -> Array:
         keep = mask_words(key, rate, shape, axis, [(0, n) for n in drawn], sharding)
