@@ -26,9 +26,18 @@ def _shards(sharding: NamedSharding, entry: Any) -> int:
     return math.prod(sharding.mesh.shape.get(name, 1) for name in _names(entry))
 
 
-def may_be_sharded() -> bool:
-    """Whether arrays may be split. On an Auto mesh only the compiler knows which ones are."""
-    return jax.device_count() > 1
+def may_be_sharded(*arrays: object) -> bool:
+    """Whether the mesh in context, or one in the arrays' types, may split them.
+
+    On an Auto mesh only the compiler knows which arrays are split. Inside `shard_map` an array
+    is already one shard. No type shows the `in_shardings` of an enclosing `jit`.
+    """
+    found = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arrays)]
+    return any(
+        mesh.shape[name] > 1
+        for mesh in (jax.sharding.get_abstract_mesh(), *found)
+        for name in (*mesh.auto_axes, *mesh.explicit_axes)
+    )
 
 
 def explicit(x: Array, shape: Sequence[int] | None = None) -> NamedSharding | None:

@@ -4,7 +4,8 @@ Each says which fault it avoids. benchmarks/workarounds.py times the program wit
 it, and tests/xla fails if it is no longer used.
 """
 
-from jdrop._xla.barriers import compute_floats_once, compute_once, in_own_kernel, on_lone_cpu
+from jdrop._xla.barriers import compute_floats_once, compute_once, in_own_kernel
+from jdrop._xla.lone_cpu import on_lone_cpu
 from jdrop._xla.reductions import reduce
 from jdrop._xla.unpacking import unpack_beside
 from jdrop._xla.words import (

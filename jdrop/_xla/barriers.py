@@ -7,11 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jdrop._core import meshes
-
-# Below this many multiplies, a slow loop costs less than one more kernel.
-_WORTH_A_KERNEL = 2**15
-
 
 def compute_once(words: Array) -> Array:
     """Gives unsigned `words`, which XLA would otherwise compute again inside each consumer."""
@@ -38,12 +33,3 @@ def in_own_kernel(compute: Callable[[], Array]) -> Array:
     compute = jax.jit(compute)
     always = lax.optimization_barrier(jnp.asarray(True))
     return lax.cond(always, compute, lambda: jnp.zeros_like(compute()))
-
-
-def on_lone_cpu(cost: int, special: Callable[[], Array], usual: Callable[[], Array]) -> Array:
-    """`special()` for unsharded work on a CPU that takes `cost` multiplies, or else `usual()`."""
-    result = usual()
-    # An Explicit mesh puts its axes in the types even if it has only one device.
-    if cost < _WORTH_A_KERNEL or meshes.may_be_sharded() or meshes.explicit(result):
-        return result
-    return lax.platform_dependent(cpu=special, default=usual)

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jdrop._xla.barriers import compute_floats_once, on_lone_cpu
+from jdrop._xla.barriers import compute_floats_once
+from jdrop._xla.lone_cpu import on_lone_cpu
 
 # How many slices one loop reads at a time.
 _STREAMS = 16

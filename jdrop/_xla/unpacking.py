@@ -6,7 +6,8 @@ from jax import Array, lax
 
 from jdrop._packed import PackedMask
 from jdrop._stream.packing import WORD, bit_values
-from jdrop._xla.barriers import in_own_kernel, on_lone_cpu
+from jdrop._xla.barriers import in_own_kernel
+from jdrop._xla.lone_cpu import on_lone_cpu
 
 
 def unpack_beside(mask: PackedMask, x: Array) -> Array:

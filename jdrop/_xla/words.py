@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from jdrop._core import meshes
-from jdrop._xla.barriers import compute_floats_once, compute_once, in_own_kernel, on_lone_cpu
+from jdrop._xla.barriers import compute_floats_once, compute_once, in_own_kernel
+from jdrop._xla.lone_cpu import on_lone_cpu
 
 Shape = tuple[int, ...]
 
