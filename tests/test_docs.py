@@ -13,6 +13,9 @@ import pytest
 import jdrop
 from tests.support import ROOT
 
+# The examples are written as a user would write them.
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [p for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if BLOCK.search(p.read_text())]
 DOCSTRINGS = [

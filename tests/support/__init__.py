@@ -1,5 +1,6 @@
 """Helpers that several test files share."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -16,6 +17,13 @@ both_modes = pytest.mark.parametrize("forward_mode", [False, True], ids=["vjp", 
 mesh_kinds = pytest.mark.parametrize(
     "kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
 )
+
+
+@contextlib.contextmanager
+def allow_promotion():
+    """JAX's default promotion, for code that is not jdrop's. It is also a decorator."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def make_mesh(kind=AxisType.Explicit, shape=(4, 2), names=("data", "model")):
