@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jdrop import _xla
 from jdrop._core import meshes
 from jdrop._core.numerics import working_dtype
+from jdrop._xla import softmax as workarounds
 
 
 class Target(NamedTuple):
@@ -56,16 +57,8 @@ class Target(NamedTuple):
             is_label = _is_label(exps, self.labels, axis)
             return weigh(jnp.where(is_label, excess - self.peak * total, excess))
 
-        def scatter() -> Array:
-            def add(row: Array, label: Array, change: Array) -> Array:
-                return row.at[label].add(change, mode="drop", wrap_negative_indices=False)
-
-            change = jnp.broadcast_to(self.only_counted(-self.peak * weight), self.labels.shape)
-            return jnp.vectorize(add, signature="(k),(n),(n)->(k)")(
-                weigh(excess), self.labels, change
-            )
-
-        return _xla.on_lone_cpu(exps.size, scatter, select) if axis == exps.ndim - 1 else select()
+        change = self.only_counted(-self.peak * weight)
+        return workarounds.scatter_on_cpu(weigh(excess), self.labels, change, axis, select)
 
 
 def align(labels: Array, logits: Array, axis: int) -> Array:
@@ -87,17 +80,10 @@ def _pick(x: Array, labels: Array, axis: int) -> Array:
     """Each row's value at its label."""
     labels = jnp.clip(labels, 0, x.shape[axis] - 1)
 
-    def select(x: Array, labels: Array) -> Array:
+    def select() -> Array:
         return jnp.where(_is_label(x, labels, axis), x, 0).sum(axis, keepdims=True)
 
-    def look_up(x: Array, labels: Array) -> Array:
-        return jnp.take_along_axis(x, labels, axis, mode="promise_in_bounds")
-
-    sharding = meshes.explicit(x)
-    if sharding is not None and sharding.spec[axis] is not None:
-        return select(x, labels)
-    # Accelerators fuse the select into the sum. A CPU would write it out, at full size.
-    return lax.platform_dependent(x, labels, cpu=look_up, default=select)
+    return workarounds.look_up_on_cpu(x, labels, axis, select)
 
 
 def _widen(x: Array) -> Array:
@@ -124,8 +110,7 @@ def _possible(weight: Array | float, logs: Array) -> Array:
 
 def _losses(logits: Array, target: Target, top: Array, total: Array, axis: int) -> Array:
     t, peak, floor = target.labels, target.peak, target.floor
-    # Halving is exact. It keeps XLA from sharing `logits - top`, which it would store.
-    halves = _widen(logits) / 2 - top / 2
+    halves = workarounds.unshared_half_difference(_widen(logits), top)
     if target.is_dense:
         score = 2 * (t * _possible(t, halves)).sum(axis, keepdims=True)
     else:
@@ -135,10 +120,7 @@ def _losses(logits: Array, target: Target, top: Array, total: Array, axis: int) 
     if target.missing is not None:
         score -= target.missing * top
     losses = target.only_counted(target.mass(axis) * jnp.log(total) - score)
-    # Fused into the sum that follows, the logarithm would not be vectorised.
-    return _xla.on_lone_cpu(
-        16 * losses.size, lambda: _xla.compute_floats_once(losses), lambda: losses
-    )
+    return workarounds.losses_in_own_kernel(losses)
 
 
 def _outputs(logits: Array, target: Target | None, axis: int) -> tuple[Any, Any]:
@@ -159,10 +141,7 @@ def _forward(logits: Any, target: Any, axis: int) -> tuple[Any, Any]:
 def _backward(axis: int, saved: Any, cotangents: Any) -> tuple[Array | None, Target | None]:
     logits, target, top, total = saved
     of_probs, of_losses = (None if isinstance(c, SymbolicZero) else c for c in cotangents)
-    # The select changes no result, but keeps XLA from sharing the forward pass's exponentials.
-    # An accelerator computes them again faster than it stores them. A CPU does not.
-    top = lax.platform_dependent(cpu=lambda: top, default=lambda: jnp.where(total > 0, top, 0))
-    shifted = _widen(logits) - top
+    shifted = _widen(logits) - workarounds.unshared_top(top, total)
     exps = jnp.exp(shifted)
     terms, of_target = [], None
     if of_probs is not None:

@@ -1,0 +1,67 @@
+"""Workarounds in the softmax and its cross-entropy."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdrop._core import meshes
+from jdrop._xla import compute_floats_once, on_lone_cpu
+
+# A logarithm takes about as long as this many multiplies.
+_LOG_COST = 16
+
+
+def look_up_on_cpu(x: Array, labels: Array, axis: int, usual: Callable[[], Array]) -> Array:
+    """Gives `usual()`, which finds each row's value at its label by a select and a sum.
+
+    Accelerators fuse the two. The CPU back end of JAX 0.10 to 0.12 writes the select out at
+    full size, so there one element a row is read instead. The labels must be in range.
+    """
+    sharding = meshes.explicit(x)
+    if sharding is not None and sharding.spec[axis] is not None:
+        return usual()
+    return lax.platform_dependent(
+        cpu=lambda: jnp.take_along_axis(x, labels, axis, mode="promise_in_bounds"), default=usual
+    )
+
+
+def scatter_on_cpu(
+    x: Array, labels: Array, change: Array, axis: int, usual: Callable[[], Array]
+) -> Array:
+    """Gives `usual()`, which adds `change` to each row of `x` at its label by a select.
+
+    On the CPU of JAX 0.10 to 0.12, comparing every class with the label slows the loop that
+    computes `x`. Updating one element a row afterwards costs nothing.
+    """
+
+    def add(row: Array, label: Array, change: Array) -> Array:
+        return row.at[label].add(change, mode="drop", wrap_negative_indices=False)
+
+    def scatter() -> Array:
+        changes = jnp.broadcast_to(change, labels.shape)
+        return jnp.vectorize(add, signature="(k),(n),(n)->(k)")(x, labels, changes)
+
+    return on_lone_cpu(x.size, scatter, usual) if axis == x.ndim - 1 else usual()
+
+
+def unshared_half_difference(logits: Array, top: Array) -> Array:
+    """Gives `(logits - top) / 2`, in a form that XLA cannot share with the softmax's own.
+
+    JAX 0.10 to 0.12 would store a shared `logits - top` at full size. Halving is exact.
+    """
+    return logits / 2 - top / 2
+
+
+def unshared_top(top: Array, total: Array) -> Array:
+    """Gives `top`, in a form that makes an accelerator's backward pass repeat the exponentials.
+
+    JAX 0.10 to 0.12 would store the forward pass's at full size. Only a CPU reads them faster
+    than it computes them. `total` is at least 1.
+    """
+    return lax.platform_dependent(cpu=lambda: top, default=lambda: jnp.where(total > 0, top, 0))
+
+
+def losses_in_own_kernel(losses: Array) -> Array:
+    """Gives `losses`, whose logarithm JAX 0.10 to 0.12 do not vectorise inside a CPU's sum."""
+    return on_lone_cpu(_LOG_COST * losses.size, lambda: compute_floats_once(losses), lambda: losses)
