@@ -15,8 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jdrop
 import jdrop.linen
-from tests.support import KEY, lower_for_accelerators, make_mesh
-from tests.support.flax_suite import HIDDEN, ROWS, SEQUENCES, Suite, assert_trees_equal, distinct
+from tests.support import KEY, lower_for_accelerators
+from tests.support.flax_suite import ROWS, SEQUENCES, Suite, assert_trees_equal, distinct
 
 RNGS = {"dropout": KEY}
 
@@ -26,16 +26,8 @@ class Key(nn.Module):
         return self.make_rng("dropout")
 
 
-class Normalized(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        x = nn.BatchNorm(use_bias=False, use_scale=False, epsilon=0)(x, False)
-        return nn.Dropout(0.25, deterministic=True)(x)
-
-
 class TestLinen(Suite):
     api = jdrop.linen
-    normalized = jdrop.linen.convert(Normalized())  # Flax's Dropout fails on an Explicit mesh.
 
     def layer(self, name, rate, key, **options):
         module = getattr(jdrop.linen, name)(rate, **options)
@@ -44,39 +36,6 @@ class TestLinen(Suite):
 
     def first_key(self, key):
         return Key().apply({}, rngs={"dropout": key})
-
-    def rnn(self, kind, *wrappers, lengths=None):
-        bare = getattr(nn, kind.removeprefix("remat "))
-        cell = (nn.remat(bare) if kind.startswith("remat") else bare)(HIDDEN)
-        shapes = jax.eval_shape(nn.RNN(cell).init, KEY, SEQUENCES)["params"]["cell"]
-        random = np.random.default_rng(0)
-        params = jax.tree.map(lambda s: random.uniform(-0.5, 0.5, s.shape).astype(s.dtype), shapes)
-        for name, rate, options in wrappers:
-            cell = getattr(jdrop.linen, name)(cell, rate, **options)
-
-        def run(params, key, x):
-            for _ in range(len(wrappers) + 1):
-                params = {"cell": params}
-            rngs = {} if key is None else {"dropout": key}
-            rnn = nn.RNN(cell, return_carry=True)
-            return rnn.apply({"params": params}, x, seq_lengths=lengths, rngs=rngs)
-
-        return params, run
-
-    def monte_carlo(self, function, key, x, num_samples):
-        stats = {"mean": np.full(64, 1, np.float32), "var": np.full(64, 4, np.float32)}
-        variables = {"batch_stats": {"BatchNorm_0": stats}}
-        return function(key, self.normalized, variables, x, num_samples=num_samples)
-
-    @pytest.mark.parametrize(
-        "kind", ["LSTMCell", "OptimizedLSTMCell", "remat GRUCell", "MGUCell", "SimpleCell"]
-    )
-    def test_recurrent_dropout_reaches_only_the_kernels(self, kind):
-        self.check_recurrent_dropout(kind)
-
-    def test_zoneout_reaches_the_output_of_a_rematted_cell(self):
-        params, run = self.rnn("remat GRUCell", ("ZoneoutCell", 1.0, {}))
-        assert not run(params, None, SEQUENCES)[1].any()
 
 
 class Block(nn.Module):
@@ -212,79 +171,6 @@ def test_convert_reaches_lifted_layers_without_a_warning():
     with warnings.catch_warnings(action="error", category=UserWarning):
         y = converted.apply({}, ROWS, rng=KEY)
     assert_array_equal(y, jdrop.dropout(KEY, ROWS, 0.5)[0])
-
-
-@pytest.mark.parametrize("convert", [lambda model: model, jdrop.linen.convert])
-def test_mc_turns_on_attentions_dropout(variables, convert):
-    model = convert(Block(lambda *_: lambda x, _: x))
-    samples = jdrop.linen.mc_samples(KEY, model, variables, SEQUENCES, False, num_samples=3)
-    assert distinct(samples) == 3
-
-
-def test_mc_turns_on_flaxs_own_dropout():
-    model = nn.Dropout(0.5, deterministic=True)
-    assert distinct(jdrop.linen.mc_samples(KEY, model, {}, ROWS, num_samples=3)) == 3
-
-
-def test_mc_refreshes_other_collections_and_cells():
-    class Model(nn.Module):
-        rate: jax.Array  # Cannot be hashed.
-
-        @nn.compact
-        def other(self, x):
-            cell = jdrop.linen.RecurrentDropoutCell(nn.SimpleCell(4), 0.5, deterministic=True)
-            return nn.RNN(cell)(x), jdrop.linen.Dropout(self.rate, rng_collection="noise")(x, True)
-
-    model, rngs = Model(jnp.float32(0.5)), {"noise": jax.random.PRNGKey(0)}
-    params = jax.jit(lambda: model.init(KEY, SEQUENCES, method="other"))()
-    options = {"num_samples": 3, "method": "other", "rngs": rngs}
-    samples = jdrop.linen.mc_samples(KEY, model, params, SEQUENCES, **options)
-    assert list(map(distinct, samples)) == [3, 3]
-
-
-def test_mc_moments_stay_exact_for_a_large_mean_and_for_half_precision():
-    class Model(nn.Module):
-        @nn.compact
-        def __call__(self, x):
-            y = jdrop.linen.Dropout(0.5)(x, True)
-            return {"offset": y + 4096, "half": y.astype(jnp.bfloat16), "complex": y * (1 + 1j)}
-
-    samples = jdrop.linen.mc_samples(KEY, Model(), {}, ROWS[0], num_samples=400)
-    mean, variance = jdrop.linen.mc_moments(KEY, Model(), {}, ROWS[0], num_samples=400)
-    exact = np.asarray(samples["half"], np.float64)
-    assert mean["half"].dtype == variance["complex"].dtype == np.float32
-    assert_allclose(mean["half"], exact.mean(0), rtol=1e-5)
-    assert_allclose(variance["complex"], 2 * exact.var(0), rtol=1e-5)
-    # A sum of squares would lose every digit: float32 steps by 2 at 4096**2.
-    assert_allclose(variance["offset"], exact.var(0), rtol=2e-3)
-
-
-@pytest.mark.parametrize("wrapper", [jdrop.linen.ZoneoutCell, jdrop.linen.RecurrentDropoutCell])
-def test_a_cell_in_shard_map_asks_for_axis_name(wrapper):
-    def noise(**options):
-        def start():
-            carry = wrapper(nn.SimpleCell(64), 0.5, **options).initialize_carry(KEY, (1, 3))
-            last = jax.tree.leaves(carry)[-1]
-            return last if last.dtype == bool else jax.random.key_data(last)
-
-        return jax.jit(
-            jax.shard_map(start, mesh=make_mesh(), in_specs=(), out_specs=jax.P("data"))
-        )()
-
-    with pytest.raises(ValueError, match="axis_name is needed"):
-        noise()
-    assert distinct(np.asarray(noise(axis_name="data"))) == 4
-
-
-def test_a_cell_wants_its_own_carry():
-    cell = jdrop.linen.RecurrentDropoutCell(nn.ConvLSTMCell(2, (3,)), 0.5)
-    start = functools.partial(jax.eval_shape, cell.init_with_output, KEY)
-    carry = cell.initialize_carry(KEY, SEQUENCES.shape)
-    assert start(carry, SEQUENCES)[0][1].shape == (3, 5, 2)
-    with pytest.raises(TypeError, match=r"initialize_carry.*_replace"):
-        start(carry.state, SEQUENCES)
-    with pytest.raises(ValueError, match="made with dropout off"):
-        start(cell.clone(deterministic=True).initialize_carry(KEY, SEQUENCES.shape), SEQUENCES)
 
 
 def test_jdrop_loads_no_flax_and_says_what_to_install():

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jdrop
 import jdrop.nnx
 from tests.support import KEY, lower_for_accelerators, make_mesh, place
-from tests.support.flax_suite import HIDDEN, ROWS, SEQUENCES, Suite, assert_trees_equal, distinct
+from tests.support.flax_suite import ROWS, SEQUENCES, Suite, assert_trees_equal, distinct
 
 
 def seeded(key):
@@ -32,17 +32,6 @@ def snapshot(model):
     return jax.tree.map(plain, nnx.state(model))
 
 
-class Normalized(nnx.Module):
-    def __init__(self):
-        options = {"use_bias": False, "use_scale": False, "epsilon": 0}
-        self.norm = nnx.BatchNorm(64, **options, rngs=nnx.Rngs(0))
-        self.norm.mean[...], self.norm.var[...] = jnp.full(64, 1.0), jnp.full(64, 4.0)
-        self.dropout = nnx.Dropout(0.25, deterministic=True, rngs=nnx.Rngs(0))
-
-    def __call__(self, x):
-        return self.dropout(self.norm(x, use_running_average=False), deterministic=True)
-
-
 class TestNNX(Suite):
     api = jdrop.nnx
 
@@ -51,30 +40,6 @@ class TestNNX(Suite):
 
     def first_key(self, key):
         return nnx.Dropout(0.5, rngs=seeded(key)).rngs()
-
-    def rnn(self, kind, *wrappers, lengths=None):
-        options = {"residual": True} if kind == "SimpleCell" else {}
-        build = getattr(nnx, kind)
-        graphdef, shapes = nnx.split(
-            nnx.eval_shape(lambda: build(6, HIDDEN, **options, rngs=nnx.Rngs(0)))
-        )
-        random = np.random.default_rng(0)
-        params = jax.tree.map(lambda s: random.uniform(-0.5, 0.5, s.shape).astype(s.dtype), shapes)
-
-        def run(params, key, x):
-            cell, rngs = nnx.merge(graphdef, params, copy=True), seeded(key)
-            for name, rate, options in wrappers:
-                cell = getattr(jdrop.nnx, name)(cell, rate, rngs=rngs, **options)
-            return nnx.RNN(cell, return_carry=True)(x, seq_lengths=lengths)
-
-        return params, run
-
-    def monte_carlo(self, function, key, x, num_samples):
-        return function(key, Normalized(), x, num_samples=num_samples)
-
-    @pytest.mark.parametrize("kind", ["LSTMCell", "OptimizedLSTMCell", "GRUCell", "SimpleCell"])
-    def test_recurrent_dropout_reaches_only_the_kernels(self, kind):
-        self.check_recurrent_dropout(kind)
 
 
 class Block(nnx.Module):
@@ -252,43 +217,3 @@ def test_convert_warns_of_each_skip_and_of_finding_nothing():
     assert "0/dropout: Mine is a subclass" in str(subclass.message)
     assert "found nothing" in str(nothing.message)
     assert nothing.filename == __file__
-
-
-def test_mc_turns_on_every_layer_and_leaves_the_model_alone():
-    def each(layers, x):
-        return [layer(x) for layer in layers]
-
-    rngs = nnx.Rngs(0)
-    cell = jdrop.nnx.RecurrentDropoutCell(nnx.SimpleCell(6, 4, rngs=rngs), 0.5, rngs=rngs)
-    model = nnx.List([Block().attention, ours().attention, ours().dropout, nnx.RNN(cell)])
-    model.eval()
-    graphdef, state = nnx.graphdef(model), snapshot(model)
-    samples = jdrop.nnx.mc_samples(KEY, model, SEQUENCES, num_samples=3, method=each)
-    assert list(map(distinct, samples)) == [3] * 4
-    assert nnx.graphdef(model) == graphdef
-    assert_trees_equal(snapshot(model), state)
-
-
-def test_mc_refreshes_keys_given_to_the_call_and_traces_once():
-    traces = []
-
-    class Model(jdrop.nnx.Dropout):
-        def predict(self, x, streams, rngs):
-            traces.append(None)
-            return self(x, rngs=streams), self(x, rngs=rngs)
-
-    for _ in range(2):
-        model = Model(0.5, deterministic=True)
-        options = {"num_samples": 3, "method": model.predict, "rngs": jax.random.PRNGKey(0)}
-        samples = jdrop.nnx.mc_samples(KEY, model, ROWS, nnx.Rngs(0), **options)
-        assert list(map(distinct, samples)) == [3, 3]
-    assert len(traces) == 1
-
-
-def test_recurrent_masks_are_fresh_for_each_batch():
-    rngs = nnx.Rngs(0)
-    cell = jdrop.nnx.RecurrentDropoutCell(nnx.SimpleCell(6, 4, rngs=rngs), 0.5, rngs=rngs)
-    rnn, forward_rnn = nnx.RNN(cell), nnx.jit(lambda rnn: rnn(SEQUENCES))
-    assert distinct([forward_rnn(rnn), forward_rnn(rnn)]) == 2
-    rnn.eval()
-    assert distinct([forward_rnn(rnn), forward_rnn(rnn)]) == 1

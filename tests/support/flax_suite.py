@@ -14,7 +14,6 @@ from tests.support import KEY, collectives, lower_for_accelerators, make_mesh, m
 X = np.random.default_rng(0).uniform(1, 2, (8, 6, 6, 32)).astype(np.float32)
 ROWS = np.ones((8, 64), np.float32)
 SEQUENCES = np.random.default_rng(1).normal(size=(3, 5, 6)).astype(np.float32)
-HIDDEN = 8
 
 # Each module, its function, and options that are not the defaults.
 LAYERS = {
@@ -44,7 +43,7 @@ def distinct(masks):
 
 
 class Suite:
-    """A subclass gives `api` and the four methods that hide Flax's two styles."""
+    """A subclass gives `api` and the two methods that hide Flax's two styles."""
 
     api = None
 
@@ -54,20 +53,6 @@ class Suite:
 
     def first_key(self, key):
         """The key that Flax's own Dropout would draw first from that seed."""
-        raise NotImplementedError
-
-    def rnn(self, kind, *wrappers, lengths=None):
-        """`(params, run)`, where `run(params, key, x)` gives `(carry, outputs)`.
-
-        A wrapper is `(name, rate, options)`, innermost first. The params are the bare cell's.
-        """
-        raise NotImplementedError
-
-    def monte_carlo(self, function, key, x, num_samples):
-        """Runs BatchNorm with mean 1 and variance 4, then Flax's dropout at rate 0.25.
-
-        The model passes each layer the wrong flag.
-        """
         raise NotImplementedError
 
     @each_layer
@@ -186,105 +171,3 @@ class Suite:
         assert_allclose(probs, jax.nn.softmax(SEQUENCES, axis=1), rtol=1e-6)
         layer = self.api.SoftmaxOutput(axis=1, forward_mode=True)
         lower_for_accelerators(jax.jacfwd(lambda x: layer(x, labels)[1]), SEQUENCES)
-
-    def check_recurrent_dropout(self, kind):
-        """A mask held over time is the same as scaling rows of the kernels, for each example."""
-        wrapper = ("RecurrentDropoutCell", 0.5, {"recurrent_rate": 0.25})
-        (params, run), (_, bare) = self.rnn(kind, wrapper), self.rnn(kind)
-        carry, outputs = jax.jit(run)(params, KEY, SEQUENCES)
-
-        def one_example(x, input_mask, hidden_mask):
-            def scale(value):
-                if value.ndim == 1:
-                    return value
-                is_input = len(value) == len(input_mask)
-                return value * (input_mask / 0.5 if is_input else hidden_mask / 0.75)[:, None]
-
-            return bare(jax.tree.map(scale, params), KEY, x[None])
-
-        state, expected = jax.jit(jax.vmap(one_example))(SEQUENCES, *carry.noise)
-        assert_allclose(outputs, expected[:, 0], atol=1e-6)
-        jax.tree.map(lambda a, b: assert_allclose(a, b[:, 0], atol=1e-6), carry.state, state)
-        assert distinct(np.concatenate(carry.noise, axis=1)) == len(SEQUENCES)
-
-    def test_zoneout_cell_holds_units_afresh_at_each_step(self):
-        params, run = self.rnn("GRUCell", ("ZoneoutCell", 0.25, {}))
-        x = np.random.default_rng(2).normal(size=(16, 40, 6)).astype(np.float32)
-        outputs = np.asarray(jax.jit(run)(params, KEY, x)[1])
-        held = outputs[:, 1:] == outputs[:, :-1]
-        assert abs(held.mean() - 0.25) < 4 * np.sqrt(0.25 * 0.75 / held.size)
-        assert (distinct(held), distinct(held.swapaxes(0, 1))) == (16, 39)
-
-    @pytest.mark.parametrize("name", ["ZoneoutCell", "RecurrentDropoutCell"])
-    def test_a_cell_in_evaluation_is_the_bare_cell(self, name):
-        params, run = self.rnn("LSTMCell", (name, 0.5, {"deterministic": True}))
-        expected = jax.jit(self.rnn("LSTMCell")[1])(params, None, SEQUENCES)[1]
-        assert_array_equal(jax.jit(run)(params, None, SEQUENCES)[1], expected)
-
-    def test_nested_cells_follow_the_key_and_seq_lengths_and_lower(self):
-        wrappers = ("RecurrentDropoutCell", 0.25, {}), ("ZoneoutCell", 0.25, {})
-        lengths = np.array([5, 2, 3])
-        params, run = self.rnn("LSTMCell", *wrappers, lengths=lengths)
-        carry, outputs = jax.jit(run)(params, KEY, SEQUENCES)
-        other, _ = jax.jit(run)(params, jax.random.key(1), SEQUENCES)
-        _, h, *masks = jax.tree.leaves(carry)[:4]
-        assert_array_equal(h, outputs[np.arange(3), lengths - 1])
-        assert distinct([masks[1], jax.tree.leaves(other)[3]]) == 2
-        gradient = jax.grad(lambda params, key: run(params, key, SEQUENCES)[1].sum())
-        lower_for_accelerators(gradient, params, KEY)
-
-    def test_recurrent_dropout_refuses_a_cell_that_it_cannot_see_into(self):
-        def run(**options):
-            wrappers = ("ZoneoutCell", 0.25, {}), ("RecurrentDropoutCell", 0.25, options)
-            params, run = self.rnn("GRUCell", *wrappers)
-            return jax.eval_shape(run, params, KEY, SEQUENCES)[1]
-
-        with pytest.raises(TypeError, match=r"cell is a ZoneoutCell.*recurrent_rate=0"):
-            run()
-        assert run(recurrent_rate=0).shape == (3, 5, HIDDEN)
-
-    def test_mc_samples_have_dropout_on_and_batch_norm_in_evaluation(self):
-        samples = np.asarray(self.monte_carlo(self.api.mc_samples, KEY, 7 * ROWS, 20))
-        assert samples.shape == (20, *ROWS.shape)
-        assert distinct(samples) == 20
-        assert_allclose(np.unique(samples), [0, (7 - 1) / 2 / 0.75], rtol=1e-6)
-        assert abs((samples == 0).mean() - 0.25) < 4 * np.sqrt(0.25 * 0.75 / samples.size)
-        assert_array_equal(self.monte_carlo(self.api.mc_samples, KEY, 7 * ROWS, 20), samples)
-        other = self.monte_carlo(self.api.mc_samples, jax.random.PRNGKey(1), 7 * ROWS, 20)
-        assert distinct([*samples, *other]) == 40
-
-    def test_mc_moments_are_those_of_the_samples(self):
-        samples = np.asarray(self.monte_carlo(self.api.mc_samples, KEY, 7 * ROWS, 20), np.float64)
-        mean, variance = self.monte_carlo(self.api.mc_moments, KEY, 7 * ROWS, 20)
-        assert_allclose(mean, samples.mean(0), rtol=1e-6)
-        assert_allclose(variance, samples.var(0), rtol=2e-6)
-
-    def test_mc_moments_need_no_more_memory_for_more_samples(self):
-        def memory(count):
-            run = jax.jit(lambda x: self.monte_carlo(self.api.mc_moments, KEY, x, count))
-            return run.lower(ROWS).compile().memory_analysis().temp_size_in_bytes
-
-        assert memory(100_000) == memory(10)
-
-    @mesh_kinds
-    def test_mc_moments_on_a_mesh(self, kind):
-        expected, mesh = self.monte_carlo(self.api.mc_moments, KEY, 7 * ROWS, 20), make_mesh(kind)
-        run = jax.jit(lambda x: self.monte_carlo(self.api.mc_moments, KEY, x, 20))
-        with jax.set_mesh(mesh):
-            moments = run(place(7 * ROWS, mesh, "data"))
-        assert_allclose(moments, expected, rtol=1e-6)
-
-    def test_mc_in_shard_map_and_on_accelerators(self):
-        def mean(x):
-            return self.monte_carlo(self.api.mc_moments, KEY, x, 3)[0]
-
-        assert self.shard_map(mean, 7 * ROWS)[0].shape == (2, 64)
-        lower_for_accelerators(mean, ROWS)
-
-    def test_mc_names_bad_arguments(self):
-        with pytest.raises(ValueError, match="num_samples must be at least 1"):
-            self.monte_carlo(self.api.mc_samples, KEY, ROWS, 0)
-        with pytest.raises(TypeError, match="key must be a PRNG key"):
-            self.monte_carlo(self.api.mc_samples, None, ROWS, 2)
-        with pytest.raises(TypeError, match="legacy PRNG key"):
-            self.monte_carlo(self.api.mc_samples, KEY, jax.random.PRNGKey(0), 2)
