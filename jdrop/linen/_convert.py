@@ -1,19 +1,25 @@
 """Adopting jdrop in an existing Linen model."""
 
+import warnings
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 from flax import linen as nn
 
-from jdrop._bindings import layers
+from jdrop._bindings import conversion, operations
+from jdrop._bindings.conversion import Kind, Options
 from jdrop._core import checks
 from jdrop._core.meshes import AxisName
 from jdrop.linen._attention import attention_fn
-from jdrop.linen._dropout import Dropout, drop
 from jdrop.linen._intercept import intercepting, overriding
+from jdrop.linen._layer import run
 
-_ATTENTION = (nn.MultiHeadDotProductAttention, nn.MultiHeadAttention, nn.SelfAttention)
+LINEN = conversion.Api(
+    nn.Dropout,
+    (nn.MultiHeadDotProductAttention, nn.MultiHeadAttention, nn.SelfAttention),
+    nn.dot_product_attention,
+    attention_fn,
+)
 
 
 class Converted:
@@ -22,10 +28,10 @@ class Converted:
     Its other attributes are the original's, which is `module`.
     """
 
-    def __init__(self, module: nn.Module, axis_name: AxisName, forward_mode: bool) -> None:
+    def __init__(self, module: nn.Module, options: Options) -> None:
         self.module = module
-        self._options = {"axis_name": axis_name, "forward_mode": forward_mode}
-        self._attention_fn = layers.bind_options(attention_fn, axis_name, forward_mode)
+        self._options = options
+        self._attention_fn = options.bind(attention_fn)
         self._reported: set[str] = set()
         self._has_run = False
 
@@ -51,11 +57,20 @@ class Converted:
             raise AttributeError(name)
         return getattr(self.module, name)
 
-    def _drop(self, module: nn.Dropout, *args: Any, **kwargs: Any) -> Any:
-        # The original's make_rng, so the keys are the ones that Flax would have used.
-        names = ("rate", "broadcast_dims", "deterministic", "rng_collection", "make_rng")
-        fields = {name: getattr(module, name) for name in names}
-        return drop(SimpleNamespace(**fields, **self._options, scaling="train"), *args, **kwargs)
+    def _drop(
+        self,
+        module: nn.Dropout,
+        inputs: Any,
+        deterministic: Any = None,
+        rng: Any = None,
+    ) -> Any:
+        operation = operations.Dropout(
+            module.rate,
+            broadcast_dims=module.broadcast_dims,
+            axis_name=self._options.axis_name,
+            forward_mode=self._options.forward_mode,
+        )
+        return run(operation, module, inputs, deterministic, rng, None, False)
 
     def _run(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         skips: set[str] = set()
@@ -66,24 +81,23 @@ class Converted:
             module = context.module
             if context.method_name != "__call__":
                 return call(*args, **kwargs)
-            if type(module) is nn.Dropout:
+            kind = LINEN.kind(module)
+            if kind is Kind.FLAX_DROPOUT:
                 converted = True
                 return self._drop(module, *args, **kwargs)
-            if isinstance(module, nn.Dropout) and not isinstance(module, Dropout):
-                skips.add(layers.skipped(module.path, module))
-            elif isinstance(module, nn.MultiHeadDotProductAttention):
-                custom = module.attention_fn is not nn.dot_product_attention
-                if type(module) in _ATTENTION and not custom:
-                    converted = True
-                    with overriding(module, "attention_fn", self._attention_fn):
-                        return call(*args, **kwargs)
-                if not layers.is_jdrops(module.attention_fn, attention_fn):
-                    skips.add(layers.skipped(module.path, module, custom_attention=custom))
+            if kind is Kind.FLAX_ATTENTION:
+                converted = True
+                with overriding(module, "attention_fn", self._attention_fn):
+                    return call(*args, **kwargs)
+            if kind in (Kind.SUBCLASS, Kind.CUSTOM_ATTENTION):
+                skips.add(conversion.skipped(kind, module.path, module))
             return call(*args, **kwargs)
 
-        with intercepting(intercept, ("convert", *self._options.values())):
+        with intercepting(intercept, self._options):
             result = method(*args, **kwargs)
-        layers.warn(sorted(skips - self._reported), converted or self._has_run, stacklevel=3)
+        nothing = [] if converted or self._has_run else [conversion.NOTHING_FOUND]
+        for message in sorted(skips - self._reported) + nothing:
+            warnings.warn(message, stacklevel=3)
         self._reported |= skips
         self._has_run = True
         return result
@@ -120,4 +134,4 @@ def convert(
             f"model must be a flax.linen.Module, got {checks.describe(model)}. Pass the module "
             "itself, not its class, its variables or a converted model."
         )
-    return Converted(model, layers.hashable_axes(axis_name), forward_mode)
+    return Converted(model, Options.of(axis_name, forward_mode))

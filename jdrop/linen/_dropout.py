@@ -1,37 +1,18 @@
 """The replacement for `flax.linen.Dropout`."""
 
-import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from flax import linen as nn
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdrop._bindings import layers
-from jdrop._core.meshes import AxisName
-from jdrop._dropout.apply import Scaling
-from jdrop._dropout.dropout import dropout
-from jdrop.linen._layer import run
-
-
-def drop(
-    layer: Any,
-    inputs: ArrayLike,
-    deterministic: ArrayLike | None = None,
-    rng: Array | None = None,
-    rate: ArrayLike | None = None,
-    return_mask: bool = False,
-) -> Any:
-    """`Dropout.__call__`, for anything that has its fields and `make_rng`."""
-    flag = nn.merge_param("deterministic", layer.deterministic, deterministic)
-    rate = layer.rate if rate is None else rate
-    if not return_mask and layers.is_identity(rate, flag, layer.scaling):
-        return inputs
-    return run(dropout, layer, (inputs,), deterministic, rng, rate, return_mask)
+from jdrop._bindings import operations
+from jdrop.linen._layer import Stochastic, run
 
 
 # Linen derives keys from the class's name, so only a class named Dropout gets Flax's.
-class Dropout(nn.Dropout):
+class Dropout(Stochastic, operations.Dropout, nn.Dropout):
     """`flax.linen.Dropout` on `jdrop.dropout`: the same arguments and keys, and no variables.
 
     Attributes:
@@ -52,10 +33,11 @@ class Dropout(nn.Dropout):
         True
     """
 
-    _: dataclasses.KW_ONLY
-    scaling: Scaling = "train"
-    axis_name: AxisName = None
-    forward_mode: bool = False
+    # Flax takes these by position too, in this order. Its rate and its flag cannot be traced.
+    rate: ArrayLike  # type: ignore[assignment]
+    broadcast_dims: Sequence[int] = ()
+    deterministic: ArrayLike | None = None  # type: ignore[assignment]
+    rng_collection: str = "dropout"
 
     @nn.compact
     def __call__(
@@ -79,4 +61,4 @@ class Dropout(nn.Dropout):
         Returns:
             The outputs, with the mask if asked for.
         """
-        return drop(self, inputs, deterministic, rng, rate, return_mask)
+        return run(self, self, inputs, deterministic, rng, rate, return_mask)

@@ -1,52 +1,68 @@
 """The base of the Linen layers: a rate, a flag and an RNG collection, as in `nn.Dropout`."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any, ClassVar
+import warnings
+from typing import Any
 
 from flax import linen as nn
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdrop._bindings import layers
+from jdrop._bindings import conversion, layers
+from jdrop._bindings.operations import Inputs, Operation
 from jdrop._core import checks
-from jdrop._core.meshes import AxisName
+
+
+def sow_masks(module: nn.Module, masks: Any) -> None:
+    """Stores a layer's masks among the intermediates, or says why it cannot."""
+    if not module.is_initializing() and not module.sow("intermediates", "mask", masks):
+        warnings.warn(
+            f"with_masks lost the mask of {conversion.place(module.path)}, where 'intermediates' "
+            "is not mutable. Pass mutable='intermediates' to apply, and put it in the "
+            "variable_axes of any nn.scan, nn.vmap or nn.RNN around the layer.",
+            stacklevel=2,
+        )
+
+
+class Stochastic(layers.Layer, nn.Module, kw_only=True):
+    """A module that draws masks in training. `Dropout` describes the fields."""
+
+    deterministic: ArrayLike | None = None
+
+    def __post_init__(self) -> None:
+        self._check_options()
+        if isinstance(self, Operation):
+            checks.rate(self.rate)
+        if self.deterministic is not None:
+            checks.flag(self.deterministic)
+        super().__post_init__()
+
+    @nn.nowrap
+    def _sow(self, masks: Any) -> None:
+        sow_masks(self, masks)
 
 
 def run(
-    function: Callable[..., Any],
-    layer: Any,
-    inputs: tuple[Any, ...],
-    deterministic: Any,
+    operation: Operation[Inputs],
+    module: Stochastic | nn.Dropout,
+    inputs: Inputs,
+    deterministic: ArrayLike | None,
     rng: Array | None,
-    rate: Any,
+    rate: ArrayLike | None,
     return_mask: bool,
 ) -> Any:
-    """Calls a layer's function. Not a method, which Linen would wrap at a cost to each call."""
+    """A layer's call, with the flag and the keys of `module`, which may be Flax's Dropout."""
 
-    def next_key() -> Array | None:
-        return layer.make_rng(layer.rng_collection) if rng is None else checks.key(rng, "rng")
+    def next_key() -> Array:
+        key = checks.key(rng, "rng")
+        return module.make_rng(module.rng_collection) if key is None else key
 
-    flag = nn.merge_param("deterministic", layer.deterministic, deterministic)
-    rate = layer.rate if rate is None else rate
-    return layers.call(function, layer, inputs, rate, flag, next_key, return_mask)
-
-
-class Stochastic(nn.Module):
-    """A module that draws masks in training. `Dropout` describes the fields."""
-
-    _: dataclasses.KW_ONLY
-    deterministic: ArrayLike | None = None
-    rng_collection: str = "dropout"
-    axis_name: AxisName = None
-    forward_mode: bool = False
+    flag = nn.merge_param("deterministic", module.deterministic, deterministic)
+    switch = operation._switch(operation.rate if rate is None else rate, flag)
+    return operation._run(inputs, switch, next_key, return_mask)
 
 
-class Layer(Stochastic):
-    """The module of a function `(key, x, rate, ...) -> (y, mask)`."""
-
-    _function: ClassVar[Callable[..., Any]]
-    rate: ArrayLike
+class ArrayLayer(Stochastic, Operation[ArrayLike], kw_only=True):
+    """The module of a function of one array."""
 
     def __call__(
         self,
@@ -58,4 +74,4 @@ class Layer(Stochastic):
         return_mask: bool = False,
     ) -> Any:
         """Applies the layer. The arguments are those of `Dropout.__call__`."""
-        return run(type(self)._function, self, (inputs,), deterministic, rng, rate, return_mask)
+        return run(self, self, inputs, deterministic, rng, rate, return_mask)

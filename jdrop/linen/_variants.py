@@ -4,84 +4,48 @@ Each takes its function's options, and `Dropout`'s `deterministic`, `rng_collect
 `axis_name` and `forward_mode`.
 """
 
-import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdrop._variants.alpha import alpha_dropout
-from jdrop._variants.block import drop_block
-from jdrop._variants.gaussian import gaussian_dropout
-from jdrop._variants.structured import channel_dropout, drop_path, recurrent_dropout
-from jdrop._variants.tokens import token_dropout
-from jdrop._variants.zoneout import zoneout
-from jdrop.linen._layer import Layer, Stochastic, run
+from jdrop._bindings import operations
+from jdrop.linen._layer import ArrayLayer, Stochastic, run
 
 
-class ChannelDropout(Layer):
+class ChannelDropout(ArrayLayer, operations.ChannelDropout, kw_only=True):
     """Drops whole channels: see `jdrop.channel_dropout`."""
 
-    _function = staticmethod(channel_dropout)
-    _: dataclasses.KW_ONLY
-    channel_axis: int = -1
 
-
-class DropPath(Layer):
+class DropPath(ArrayLayer, operations.DropPath, kw_only=True):
     """Drops whole examples, for stochastic depth: see `jdrop.drop_path`."""
 
-    _function = staticmethod(drop_path)
 
-
-class RecurrentDropout(Layer):
+class RecurrentDropout(ArrayLayer, operations.RecurrentDropout, kw_only=True):
     """Drops the same features at every time step: see `jdrop.recurrent_dropout`."""
 
-    _function = staticmethod(recurrent_dropout)
-    _: dataclasses.KW_ONLY
-    time_axis: int = 1
 
-
-class AlphaDropout(Layer):
+class AlphaDropout(ArrayLayer, operations.AlphaDropout, kw_only=True):
     """Keeps mean 0 and variance 1, for SELU networks: see `jdrop.alpha_dropout`."""
 
-    _function = staticmethod(alpha_dropout)
-    _: dataclasses.KW_ONLY
-    broadcast_dims: Sequence[int] = ()
 
-
-class GaussianDropout(Layer):
+class GaussianDropout(ArrayLayer, operations.GaussianDropout, kw_only=True):
     """Multiplies by Gaussian noise, which `return_mask` returns: see `jdrop.gaussian_dropout`."""
 
-    _function = staticmethod(gaussian_dropout)
-    _: dataclasses.KW_ONLY
-    broadcast_dims: Sequence[int] = ()
 
-
-class DropBlock(Layer):
+class DropBlock(ArrayLayer, operations.DropBlock, kw_only=True):
     """Drops whole blocks of a feature map: see `jdrop.drop_block`."""
 
-    _function = staticmethod(drop_block)
-    block_size: int | Sequence[int]
-    _: dataclasses.KW_ONLY
-    channel_axis: int = -1
 
-
-class TokenDropout(Layer):
+class TokenDropout(ArrayLayer, operations.TokenDropout, kw_only=True):
     """Keeps a fixed count of tokens, whose indices `return_mask` returns.
 
     See `jdrop.token_dropout`.
     """
 
-    _function = staticmethod(token_dropout)
-    _: dataclasses.KW_ONLY
-    num_prefix_tokens: int = 0
 
-
-class Zoneout(Stochastic):
+class Zoneout(Stochastic, operations.Zoneout, kw_only=True):
     """Keeps parts of the previous state: see `jdrop.zoneout`, and `ZoneoutCell` for an RNN."""
-
-    rate: ArrayLike
 
     def __call__(
         self,
@@ -94,4 +58,4 @@ class Zoneout(Stochastic):
         return_mask: bool = False,
     ) -> Any:
         """Mixes two states, which may be pytrees. The rest is as in `Dropout.__call__`."""
-        return run(zoneout, self, (previous, new), deterministic, rng, rate, return_mask)
+        return run(self, self, (previous, new), deterministic, rng, rate, return_mask)

@@ -1,7 +1,7 @@
 """jdrop's modules for `flax.nnx`."""
 
 # ruff: noqa: E402
-from jdrop._bindings.layers import require_flax as _require_flax
+from jdrop._bindings.imports import require_flax as _require_flax
 
 _require_flax("nnx")
 

@@ -52,9 +52,20 @@ class ZoneoutCell(_Wrapper):
 
     def __call__(self, carry: Any, inputs: Array) -> tuple[Any, Array]:
         """One step, which gives `(carry, outputs)`."""
-        return cells.mix_step(
-            lambda *pair: self._run(zoneout, pair), carry, self.cell(carry, inputs)
-        )
+        switch = self._switch_of_call(None, None)
+
+        def mix(previous: Any, new: Any) -> Any:
+            return zoneout(
+                self._next_key() if switch.needs_key else None,
+                previous,
+                new,
+                switch.rate,
+                deterministic=switch.deterministic,
+                axis_name=self.axis_name,
+                forward_mode=self.forward_mode,
+            )[0]
+
+        return cells.mix_step(mix, carry, self.cell(carry, inputs))
 
 
 class RecurrentDropoutCell(_Wrapper):
@@ -85,8 +96,9 @@ class RecurrentDropoutCell(_Wrapper):
         **common: Unpack[Common],
     ) -> None:
         super().__init__(cell, rate, **common)
-        given = recurrent_rate is not None
-        self.recurrent_rate = hold_rate(recurrent_rate, "recurrent_rate") if given else None
+        self.recurrent_rate = (
+            None if recurrent_rate is None else hold_rate(recurrent_rate, "recurrent_rate")
+        )
         if Switch.of_layer(self._rates()[1]).is_on and not isinstance(cell, _LSTMS + _ONE_KERNEL):
             raise cells.unknown_cell(cell)
 

@@ -1,13 +1,19 @@
 """Adopting jdrop in an existing NNX model."""
 
+import warnings
 from typing import Any, TypeVar
 
 from flax import nnx
 
-from jdrop._bindings import layers
+from jdrop._bindings import conversion
+from jdrop._bindings.conversion import Kind, Options
 from jdrop._core.meshes import AxisName
 from jdrop.nnx._attention import attention_fn
 from jdrop.nnx._dropout import Dropout
+
+NNX = conversion.Api(
+    nnx.Dropout, (nnx.MultiHeadAttention,), nnx.dot_product_attention, attention_fn
+)
 
 Model = TypeVar("Model")
 
@@ -34,26 +40,22 @@ def convert(model: Model, *, axis_name: AxisName = None, forward_mode: bool = Fa
         >>> type(model.layers[0]) is jdrop.nnx.Dropout
         True
     """
-    axis_name = layers.hashable_axes(axis_name)
-    ours = layers.bind_options(attention_fn, axis_name, forward_mode)
-    options = {"scaling": "train", "axis_name": axis_name, "forward_mode": forward_mode}
+    options = Options.of(axis_name, forward_mode)
     copy = nnx.clone(model, graph=True)
-    skips, converted = [], False
+    converted = False
     node: Any
     for path, node in list(nnx.iter_graph(copy, graph=True)):
-        if type(node) is nnx.Dropout:
+        kind = NNX.kind(node)
+        if kind is Kind.FLAX_DROPOUT:
             # In place: a constructor would fork the stream, and a tuple's items can't be replaced.
             node.__class__ = Dropout
-            for name, value in options.items():
-                setattr(node, name, value)
+            node.scaling = "train"
+            node.axis_name, node.forward_mode = options.axis_name, options.forward_mode
             converted = True
-        elif isinstance(node, nnx.Dropout) and not isinstance(node, Dropout):
-            skips.append(layers.skipped(path, node))
-        elif isinstance(node, nnx.MultiHeadAttention):
-            custom = node.attention_fn is not nnx.dot_product_attention
-            if type(node) is nnx.MultiHeadAttention and not custom:
-                node.attention_fn, converted = ours, True
-            elif not layers.is_jdrops(node.attention_fn, attention_fn):
-                skips.append(layers.skipped(path, node, custom_attention=custom))
-    layers.warn(skips, converted, stacklevel=2)
+        elif kind is Kind.FLAX_ATTENTION:
+            node.attention_fn, converted = options.bind(attention_fn), True
+        elif kind in (Kind.SUBCLASS, Kind.CUSTOM_ATTENTION):
+            warnings.warn(conversion.skipped(kind, path, node), stacklevel=2)
+    if not converted:
+        warnings.warn(conversion.NOTHING_FOUND, stacklevel=2)
     return copy

@@ -1,20 +1,17 @@
 """The replacement for `flax.nnx.Dropout`."""
 
-from collections.abc import Sequence
+import dataclasses
 from typing import Any
 
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jdrop._bindings import layers
-from jdrop._core import checks
-from jdrop._core.meshes import AxisName
-from jdrop._dropout.apply import Scaling
-from jdrop._dropout.dropout import dropout
-from jdrop.nnx._layer import KeySource, Stochastic, read_rate
+from jdrop._bindings import operations
+from jdrop.nnx._layer import ArrayLayer, KeySource
 
 
-class Dropout(Stochastic, nnx.Dropout):
+@dataclasses.dataclass(eq=False, repr=False)
+class Dropout(ArrayLayer, operations.Dropout, nnx.Dropout):
     """`flax.nnx.Dropout` on `jdrop.dropout`: the same arguments, keys and state.
 
     Args:
@@ -36,30 +33,6 @@ class Dropout(Stochastic, nnx.Dropout):
         >>> bool((y == 2 * mask).all())
         True
     """
-
-    def __init__(
-        self,
-        rate: ArrayLike,
-        *,
-        broadcast_dims: Sequence[int] = (),
-        deterministic: bool | None = False,
-        rng_collection: str = "dropout",
-        rngs: nnx.Rngs | nnx.RngStream | None = None,
-        scaling: Scaling = "train",
-        axis_name: AxisName = None,
-        forward_mode: bool = False,
-    ) -> None:
-        checks.choice("scaling", scaling, ("train", "inference"))
-        self.broadcast_dims = checks.integers(broadcast_dims, "broadcast_dims")
-        self.scaling = scaling
-        super().__init__(
-            rate,
-            deterministic=deterministic,
-            rng_collection=rng_collection,
-            rngs=rngs,
-            axis_name=axis_name,
-            forward_mode=forward_mode,
-        )
 
     def __call__(
         self,
@@ -86,9 +59,8 @@ class Dropout(Stochastic, nnx.Dropout):
         if rate is None and not return_mask:  # The usual shortcuts, inline to match Flax's cost.
             if flag is True and self.scaling == "train":
                 return inputs
-            if flag is False and type(self.rate) is float and self.rate == 0:
+            is_zero = type(self.rate) is float and self.rate == 0
+            if flag is False and is_zero and not self._control.changes:
                 return inputs
-        flag, rate = self._flag(flag), read_rate(self.rate if rate is None else rate)
-        if not return_mask and layers.is_identity(rate, flag, self.scaling):
-            return inputs
-        return self._run(dropout, (inputs,), flag, rngs, rate, return_mask)
+        switch = self._switch_of_call(rate, flag)
+        return self._run(inputs, switch, lambda: self._next_key(rngs), return_mask)

@@ -1,7 +1,7 @@
 """The base of the NNX layers: a rate, a flag and an RNG stream, held as `nnx.Dropout` does."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, TypedDict
+import dataclasses
+from typing import Any, TypedDict
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,9 +9,10 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdrop._bindings import layers
+from jdrop._bindings import layers, operations
 from jdrop._core import checks
 from jdrop._core.meshes import AxisName
+from jdrop._core.switch import Switch
 
 KeySource = nnx.Rngs | nnx.RngStream | Array | None
 
@@ -30,46 +31,53 @@ class Common(TypedDict, total=False):
     forward_mode: bool
 
 
-def hold_rate(rate: Any, name: str = "rate") -> Any:
+def hold_rate(rate: ArrayLike | nnx.Variable, name: str = "rate") -> float | nnx.Variable:
     """A rate as an attribute: a number is static, and an array is state."""
     if isinstance(rate, nnx.Variable):
         checks.rate(rate[...], name)
         return rate
     checked = checks.rate(rate, name)
-    return DropoutRate(jnp.asarray(rate)) if isinstance(rate, Array | np.ndarray) else checked
+    if isinstance(rate, Array | np.ndarray):
+        return DropoutRate(jnp.asarray(rate))
+    return float(checked)
 
 
-def read_rate(rate: Any) -> Any:
+def read_rate(rate: ArrayLike | nnx.Variable) -> ArrayLike:
     """The value of a rate that may be state."""
     return rate.get_value() if isinstance(rate, nnx.Variable) else rate
 
 
-class Stochastic(nnx.Module):
-    """A module that draws masks in training."""
+def own_stream(rngs: object, collection: str) -> nnx.RngStream | None:
+    """The stream that a layer forks from its `rngs` argument."""
+    if isinstance(rngs, nnx.Rngs):
+        rngs = rngs[collection]
+    if not isinstance(rngs, nnx.RngStream | None):
+        raise TypeError(
+            f"rngs must be an nnx.Rngs, an nnx.RngStream or None, got "
+            f"{checks.describe(rngs)}. Pass nnx.Rngs(key), or give the key to each call."
+        )
+    return None if rngs is None else rngs.fork()
 
-    def __init__(
-        self,
-        rate: ArrayLike,
-        *,
-        deterministic: bool | None = False,
-        rng_collection: str = "dropout",
-        rngs: nnx.Rngs | nnx.RngStream | None = None,
-        axis_name: AxisName = None,
-        forward_mode: bool = False,
-    ) -> None:
-        self.rate = hold_rate(rate)
-        self.deterministic = deterministic
-        self.rng_collection = rng_collection
-        self.axis_name = layers.hashable_axes(axis_name)
-        self.forward_mode = forward_mode
-        if isinstance(rngs, nnx.Rngs):
-            rngs = rngs[rng_collection]
-        if not isinstance(rngs, nnx.RngStream | None):
-            raise TypeError(
-                f"rngs must be an nnx.Rngs, an nnx.RngStream or None, got "
-                f"{checks.describe(rngs)}. Pass nnx.Rngs(key), or give the key to each call."
-            )
-        self.rngs: Any = nnx.data(None) if rngs is None else rngs.fork()
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Stochastic(nnx.Module, layers.Layer):
+    """A module that draws masks in training. `Dropout` describes the fields."""
+
+    rate: Any
+    _: dataclasses.KW_ONLY
+    deterministic: bool | None = False
+    rngs: nnx.Rngs | nnx.RngStream | None = None
+
+    def __post_init__(self) -> None:
+        self._check_options()
+        if self.deterministic is not None:
+            checks.flag(self.deterministic)
+        self.rate = nnx.data(hold_rate(self.rate))
+        # NNX chose between state and static by the values as given, not as checked.
+        for field in dataclasses.fields(self):
+            if not nnx.has_data(value := vars(self)[field.name]):
+                setattr(self, field.name, nnx.static(value))
+        self.rngs = nnx.data(own_stream(self.rngs, self.rng_collection))
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """The hook of `nnx.view`.
@@ -80,7 +88,7 @@ class Stochastic(nnx.Module):
         if deterministic is not None:
             self.deterministic = deterministic
 
-    def _flag(self, given: Any = None) -> Any:
+    def _flag(self, given: ArrayLike | None = None) -> ArrayLike:
         flag = self.deterministic if given is None else given
         if flag is None:
             raise ValueError(
@@ -103,25 +111,17 @@ class Stochastic(nnx.Module):
             )
         return key
 
-    def _run(
-        self,
-        function: Callable[..., Any],
-        inputs: tuple[Any, ...],
-        deterministic: Any = None,
-        rngs: KeySource = None,
-        rate: Any = None,
-        return_mask: bool = False,
-    ) -> Any:
-        rate, flag = read_rate(self.rate if rate is None else rate), self._flag(deterministic)
-        return layers.call(
-            function, self, inputs, rate, flag, lambda: self._next_key(rngs), return_mask
-        )
+    def _switch_of_call(self, rate: ArrayLike | None, deterministic: ArrayLike | None) -> Switch:
+        """The switch, where the call's arguments win over the layer's."""
+        rate = read_rate(self.rate if rate is None else rate)
+        return self._switch(rate, self._flag(deterministic))
+
+    def _sow(self, masks: Any) -> None:
+        self.sow(nnx.Intermediate, "mask", masks)
 
 
-class Layer(Stochastic):
-    """The module of a function `(key, x, rate, ...) -> (y, mask)`."""
-
-    _function: ClassVar[Callable[..., Any]]
+class ArrayLayer(Stochastic, operations.Operation[ArrayLike]):
+    """The module of a function of one array."""
 
     def __call__(
         self,
@@ -133,4 +133,5 @@ class Layer(Stochastic):
         return_mask: bool = False,
     ) -> Any:
         """Applies the layer. The arguments are those of `Dropout.__call__`."""
-        return self._run(type(self)._function, (inputs,), deterministic, rngs, rate, return_mask)
+        switch = self._switch_of_call(rate, deterministic)
+        return self._run(inputs, switch, lambda: self._next_key(rngs), return_mask)

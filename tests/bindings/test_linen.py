@@ -127,7 +127,7 @@ def test_conversion_and_the_original_never_share_a_trace(lift):
             return nn.Dropout(0.5)(x, False, key)
 
     model = lift(Inner)()
-    flaxs = 2 * jax.random.bernoulli(KEY, 0.5, ROWS.shape)
+    flaxs = 2 * np.asarray(jax.random.bernoulli(KEY, 0.5, ROWS.shape))
     converted = jax.jit(jdrop.linen.convert(model).apply)
     assert_array_equal(model.apply({}, ROWS, KEY), flaxs)
     for x in (ROWS, ROWS[:2]):

@@ -1,6 +1,8 @@
 """What NNX's and Linen's modules must both do. Each test file subclasses `Suite`."""
 
+import dataclasses
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -111,6 +113,38 @@ class Suite:
             self.layer("Dropout", 0.5, KEY, scaling="test")(ROWS)
         with pytest.raises(ValueError, match="broadcast_dims names axis 2"):
             self.layer("Dropout", 0.5, KEY, broadcast_dims=(2,))(ROWS)
+
+    @pytest.mark.parametrize(
+        ("name", "option", "value", "error"),
+        [
+            ("DropPath", "rate", 1.5, ValueError),
+            ("DropPath", "deterministic", "no", TypeError),
+            ("DropPath", "forward_mode", "no", TypeError),
+            ("DropPath", "rng_collection", None, TypeError),
+            ("DropPath", "broadcast_dims", (0,), TypeError),
+            ("Dropout", "scaling", "test", ValueError),
+            ("AlphaDropout", "broadcast_dims", (0.5,), TypeError),
+            ("AlphaDropout", "scaling", "train", TypeError),
+            ("ChannelDropout", "channel_axis", "last", TypeError),
+            ("RecurrentDropout", "time_axis", None, TypeError),
+            ("DropBlock", "block_size", 0, ValueError),
+            ("TokenDropout", "num_prefix_tokens", -1, ValueError),
+        ],
+    )
+    def test_a_constructor_refuses_a_bad_option(self, name, option, value, error):
+        with pytest.raises(error, match=option):
+            getattr(self.api, name)(**{"rate": 0.5, option: value})
+
+    @each_layer
+    def test_a_module_takes_every_option_of_its_function(self, name):
+        options = inspect.signature(LAYERS[name][0]).parameters.keys()
+        fields = {field.name for field in dataclasses.fields(getattr(self.api, name))}
+        assert options - {"key", "x", "previous", "new"} <= fields
+
+    def test_options_given_as_lists_and_arrays_become_static(self):
+        layer = self.api.DropBlock(0.5, np.array([2]), channel_axis=jnp.int32(1), axis_name=["i"])
+        assert (layer.block_size, layer.channel_axis, layer.axis_name) == ((2,), 1, ("i",))
+        assert jax.tree.leaves(layer) in ([], [layer])
 
     @mesh_kinds
     @pytest.mark.parametrize("shared", [(), (0,)])
