@@ -15,7 +15,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jdrop._core import checks, meshes
-from jdrop._stream.packing import WORD, join_bits, packed_axis, split_bits, word_grid
+from jdrop._stream.packing import WORD, bit_values, join_bits, packed_axis, split_bits, word_grid
 
 
 @jax.tree_util.register_dataclass
@@ -56,11 +56,13 @@ class PackedMask:
         """The mask as a bool array, True where kept."""
         if self.axis is None:
             return self.words & 1 != 0
+        length = self.shape[self.axis]
+        if 0 < length < WORD:  # There is one word along the axis, so it broadcasts.
+            return self.words & bit_values(self.words.ndim, self.axis, length) != 0
         bits = split_bits(self.words, self.axis)
         padded = list(self.words.shape)
         padded[self.axis] *= WORD
         keep = lax.reshape(bits, padded, out_sharding=meshes.explicit(self.words))
-        length = self.shape[self.axis]
         if length == padded[self.axis]:
             return keep
         # Cutting the padding off a split axis would shift every shard into its neighbour.

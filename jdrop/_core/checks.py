@@ -11,6 +11,8 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
+from jdrop._core.numerics import widen_exactly
+
 # After checking, a static value is a Python one, and an array is a traced value.
 Rate = float | Array
 Flag = bool | Array
@@ -95,7 +97,10 @@ def _scalar(value: Any, name: str, expected: str) -> Any:
 
 
 def rate(value: Any, name: str = "rate") -> Rate:
-    """A probability. One that is not traced is checked and becomes a Python float."""
+    """A probability. One that is not traced is checked and becomes a Python float.
+
+    A traced one becomes float32 or float64.
+    """
     if type(value) is not float:
         if isinstance(_scalar(value, name, "from 0 to 1"), _ARRAYS):
             real = any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer))
@@ -104,7 +109,7 @@ def rate(value: Any, name: str = "rate") -> Rate:
         if not real:
             raise TypeError(f"{name} must be a number from 0 to 1, got {describe(value)}.")
         if isinstance(value, Tracer):
-            return jnp.asarray(value)
+            return widen_exactly(jnp.asarray(value))
         value = float(value)
     if not 0 <= value <= 1:
         raise ValueError(f"{name} must be from 0 to 1, got {value}. For 10%, pass 0.1.")

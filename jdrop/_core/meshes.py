@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -13,7 +14,8 @@ Axes = tuple[Hashable, ...]
 
 
 def _entries(sharding: NamedSharding, ndim: int) -> list[Any]:
-    return [*sharding.spec, *[None] * (ndim - len(sharding.spec))]
+    entries = sharding.spec.partitions
+    return [*entries, *[None] * (ndim - len(entries))]
 
 
 def _names(entry: Any) -> Axes:
@@ -43,7 +45,8 @@ def may_be_sharded(*arrays: object) -> bool:
 def explicit(x: Array, shape: Sequence[int] | None = None) -> NamedSharding | None:
     """The sharding of `x` on an Explicit mesh, or of an array of `shape` that goes with it.
 
-    Axes line up from the end, and are left unsharded where the sizes differ.
+    Axes line up from the end, and are left unsharded where the sizes differ. It is never
+    `reduced`, which says only that the gradient of `x` is a partial sum.
     """
     sharding = jax.typeof(x).sharding
     if not sharding.mesh.explicit_axes:
@@ -109,6 +112,14 @@ def reshard(x: Array, sharding: NamedSharding | None) -> Array:
     if sharding is None or jax.typeof(x).sharding == sharding:
         return x
     return jax.sharding.reshard(x, sharding)
+
+
+def reduced_like(y: Array, x: Array) -> Array:
+    """Marks `y` as `reduced` along the Explicit axes that `x` is."""
+    reduced, sharding = jax.typeof(x).sharding.spec.reduced, jax.typeof(y).sharding
+    if not reduced:
+        return y
+    return reshard(y, sharding.update(spec=sharding.spec.update(reduced=reduced)))
 
 
 def onto_mesh(key: Array, sharding: NamedSharding | None) -> Array:
@@ -189,7 +200,11 @@ def differing_axes(axis_name: AxisName, key: Array, split: Axes, *, shared: bool
 
 def fold(key: Array, axes: Axes) -> Array:
     """This shard's key."""
-    return jax.random.fold_in(key, lax.axis_index(axes)) if axes else key
+    if not axes:
+        return key
+    if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        jax.random.bits(key, (0,))  # To jax.debug_key_reuse, folding a key is not a use of it.
+    return jax.random.fold_in(key, lax.axis_index(axes))
 
 
 def shard_key(key: Array, axis_name: AxisName, data: Any, *, shared: bool) -> Array:

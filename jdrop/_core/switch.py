@@ -6,6 +6,7 @@ from jax import Array
 
 from jdrop._core import checks
 from jdrop._core.checks import Flag, Rate
+from jdrop._core.numerics import widen_exactly
 
 
 class Switch(NamedTuple):
@@ -28,7 +29,9 @@ class Switch(NamedTuple):
         Its RNG stream then advances alike with and without `jit`.
         """
         switch = cls.of(rate, deterministic, rate_name)
-        return switch._replace(rate=rate) if isinstance(rate, Array) else switch
+        if isinstance(rate, Array) and isinstance(switch.rate, float):
+            return switch._replace(rate=widen_exactly(rate))
+        return switch
 
     def _rate_is(self, value: float) -> bool:
         return isinstance(self.rate, float) and self.rate == value

@@ -49,7 +49,8 @@ _multiply_with_jvp = jax.checkpoint(_multiply, prevent_cse=False)
 def masked_multiply(mask: Mask, x: Array, scale: Array, forward_mode: bool) -> Array:
     """`x * scale` where kept and 0 elsewhere, computed in the dtype of `scale`."""
     multiply = _multiply_with_jvp if forward_mode else _multiply_with_vjp
-    return multiply(mask, meshes.vary_like(x, mask, scale), lax.stop_gradient(scale))
+    plain = meshes.vary_like(meshes.reshard(x, meshes.explicit(x)), mask, scale)
+    return meshes.reduced_like(multiply(mask, plain, lax.stop_gradient(scale)), x)
 
 
 def kept_scale(

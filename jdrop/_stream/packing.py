@@ -32,10 +32,10 @@ def packed_axis(shape: Sequence[int]) -> int:
     return next(tight, min(axes, key=words.__getitem__))
 
 
-def bit_values(ndim: int, axis: int) -> Array:
+def bit_values(ndim: int, axis: int, count: int = WORD) -> Array:
     """1, 2, 4, ... along `axis` of an array that is otherwise of size 1."""
     shape = [1] * ndim
-    shape[axis] = WORD
+    shape[axis] = count
     return lax.shift_left(np.uint32(1), lax.broadcasted_iota(np.uint32, shape, axis % ndim))
 
 

@@ -25,7 +25,7 @@ def _alpha_dropout(
     mask = source.mask(x, shared)
     rate = lax.stop_gradient(jnp.asarray(source.active_rate, working_dtype(x.dtype)))
     variance = nan_unless_valid(rate, (1 - rate) * (1 + rate * _SATURATION**2))
-    scale = jnp.where(rate == 1, 0, 1 / jnp.sqrt(variance))
+    scale = jnp.where(rate == 1, 0, 1 / jnp.sqrt(jnp.where(rate == 1, 1, variance)))
     # Measured from the saturation, a dropped element is 0. Rate 0 must not round anything.
     shift = jnp.where(rate == 0, 0, jnp.asarray(_SATURATION, rate.dtype))
     y = masked_multiply(mask, x.astype(rate.dtype) + shift, scale, forward_mode)

@@ -53,7 +53,6 @@ def _seed_rate(rate: Rate, shape: tuple[int, ...], block: tuple[int, ...]) -> Ar
 
 def _grow(words: Array, axis: int, size: int) -> Array:
     """Spreads each clear bit over `size` places along `axis`, which gains `size - 1`."""
-    # Unlike a pad and slices, a window keeps XLA from fusing the cipher into a branchy loop.
     window = [size if other == axis else 1 for other in range(words.ndim)]
     padding = [(length - 1, length - 1) for length in window]
     kept = np.uint32(2**32 - 1)

@@ -15,6 +15,7 @@ from jdrop._core.meshes import AxisName
 from jdrop._core.numerics import nan_unless_valid, working_dtype
 from jdrop._core.switch import Switch
 from jdrop._dropout.apply import masked_multiply
+from jdrop._dropout.claim import claim_key
 from jdrop._dropout.source import MaskSource, all_kept, mask_shape, mask_source
 from jdrop._variants.element_words import element_words
 
@@ -26,17 +27,25 @@ def _normal(words: Array) -> Array:
 
 
 @jax.jit(static_argnames="shared")
-def _gaussian_dropout(source: MaskSource, x: Array, shared: tuple[int, ...]) -> tuple[Array, Array]:
-    rate = lax.stop_gradient(jnp.asarray(source.active_rate, working_dtype(x.dtype)))
+def _multiply(
+    key: Array | None, x: Array, rate: Array, shared: tuple[int, ...]
+) -> tuple[Array, Array]:
     keeps_any = rate != 1
     multiplier = all_kept(x, shared, rate.dtype) * keeps_any.astype(rate.dtype)
-    if source.key is not None:
+    if key is not None:
         shape = mask_shape(x, shared)
-        noise = _normal(element_words(source.key, shape, meshes.explicit(x, shape)))
-        variance = nan_unless_valid(rate, jnp.where(keeps_any, rate / (1 - rate), 0))
-        multiplier += jnp.sqrt(variance) * noise.astype(rate.dtype)
+        noise = _normal(element_words(key, shape, meshes.explicit(x, shape)))
+        variance = jnp.where(keeps_any, rate, 0) / jnp.where(keeps_any, 1 - rate, 1)
+        multiplier += jnp.sqrt(nan_unless_valid(rate, variance)) * noise.astype(rate.dtype)
     # There is no packed mask for a custom_vjp to save, so forward mode comes free.
     return masked_multiply(keeps_any, x, multiplier, forward_mode=True), multiplier
+
+
+@jax.jit(static_argnames="shared")
+def _gaussian_dropout(source: MaskSource, x: Array, shared: tuple[int, ...]) -> tuple[Array, Array]:
+    rate = lax.stop_gradient(jnp.asarray(source.active_rate, working_dtype(x.dtype)))
+    key = None if source.key is None else claim_key(source.key, source.rate, mask_shape(x, shared))
+    return _xla.redraw_on_accelerators(lambda x: _multiply(key, x, rate, shared), x)
 
 
 def gaussian_dropout(

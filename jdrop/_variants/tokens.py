@@ -7,10 +7,12 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
+from jdrop import _xla
 from jdrop._core import checks, meshes
 from jdrop._core.meshes import AxisName
 from jdrop._core.switch import Switch
-from jdrop._dropout.source import mask_source
+from jdrop._dropout.claim import claim_key
+from jdrop._dropout.source import MaskSource, mask_source
 from jdrop._variants.element_words import element_words
 
 
@@ -25,27 +27,17 @@ def _leading_indices(x: Array, count: int) -> Array:
     return lax.broadcasted_iota(np.int32, (len(x), count), 1, out_sharding=_by_example(x))
 
 
-def _lowest(scores: Array, count: int) -> Array:
-    """The indices of each row's `count` lowest scores, in order. Ties go to the earliest."""
-    # Two sorts of one integer array each: on CPU that is far cheaper than one argsort.
-    last = lax.sort(scores, is_stable=False)[:, count - 1 : count]
-    below, tied = scores < last, scores == last
-    room = count - below.sum(1, dtype=np.int32, keepdims=True)
-    keep = below | (tied & (jnp.cumsum(tied, 1, dtype=np.int32) <= room))
-    length = scores.shape[1]
-    indices = jnp.where(keep, _leading_indices(scores, length), length)
-    return lax.sort(indices, is_stable=False)[:, :count]
-
-
 @jax.jit(static_argnames=("prefix", "count"))
-def _token_dropout(key: Array | None, x: Array, prefix: int, count: int) -> tuple[Array, Array]:
+def _token_dropout(source: MaskSource, x: Array, prefix: int, count: int) -> tuple[Array, Array]:
     indices = _leading_indices(x, prefix)
-    if count:
-        scores = element_words(key, (len(x), x.shape[1] - prefix), _by_example(x))
-        indices = jnp.concatenate([indices, prefix + _lowest(scores, count)], 1)
+    if count and source.key is not None:
+        shape = (len(x), x.shape[1] - prefix)
+        scores = element_words(claim_key(source.key, source.rate, shape), shape, _by_example(x))
+        indices = jnp.concatenate([indices, prefix + _xla.lowest_indices(scores, count)], 1)
+    whole_examples = x
     if sharding := meshes.explicit(x):
         spec = jax.P(sharding.spec[0], None, *sharding.spec[2:])
-        x = meshes.reshard(x, sharding.update(spec=spec))
+        whole_examples = meshes.reshard(x, sharding.update(spec=spec))
 
     def take(tokens: Array, indices: Array) -> Array:
         return tokens.at[indices].get(
@@ -56,7 +48,7 @@ def _token_dropout(key: Array | None, x: Array, prefix: int, count: int) -> tupl
             out_sharding=meshes.explicit(tokens),
         )
 
-    return jax.vmap(take)(x, indices), indices
+    return meshes.reduced_like(jax.vmap(take)(whole_examples, indices), x), indices
 
 
 def token_dropout(
@@ -112,4 +104,4 @@ def token_dropout(
     source = mask_source(key, x, switch, axis_name, shared=True)
     if source is None:
         return x, _leading_indices(x, length)
-    return _token_dropout(source.key, x, prefix, round((length - prefix) * (1 - source.rate)))
+    return _token_dropout(source, x, prefix, round((length - prefix) * (1 - source.rate)))

@@ -4,27 +4,52 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jdrop._core import checks, meshes
 from jdrop._core.meshes import AxisName
-from jdrop._core.numerics import nan_unless_valid, working_dtype
+from jdrop._core.numerics import nan_unless_valid
 from jdrop._core.switch import Switch
-from jdrop._dropout.apply import masked_multiply, unpack_for
+from jdrop._dropout.apply import Mask, unpack_for
 from jdrop._dropout.source import MaskSource, all_kept, mask_source
+
+
+def _select(mask: Mask, new: Array, previous: Array, one: Array) -> Array:
+    """The mixed state. `one` is NaN for a bad rate."""
+    if jnp.iscomplexobj(new):  # A complex product would turn inf + 0j into NaN.
+        real = _select(mask, new.real, previous.real, one)
+        return lax.complex(real, _select(mask, new.imag, previous.imag, one))
+    return jnp.where(unpack_for(mask, new), new, previous) * one.astype(new.dtype)
+
+
+def _forward(
+    mask: Mask, new: Array, previous: Array, one: Array
+) -> tuple[Array, tuple[Mask, Array]]:
+    return _select(mask, new, previous, one), (mask, one)
+
+
+def _backward(saved: tuple[Mask, Array], cotangent: Array) -> tuple[None, Array, Array, None]:
+    mask, one = saved
+    zeros = jnp.zeros_like(cotangent)
+    return None, _select(mask, cotangent, zeros, one), _select(mask, zeros, cotangent, one), None
+
+
+_select_with_vjp = jax.custom_vjp(_select)
+_select_with_vjp.defvjp(_forward, _backward)
+_select_with_jvp = jax.checkpoint(_select, prevent_cse=False)
 
 
 def _mix(
     source: MaskSource, previous: Array, new: Array, forward_mode: bool
 ) -> tuple[Array, Array]:
-    previous = meshes.reshard(previous.astype(new.dtype), meshes.explicit(new))
-    mask = source.mask(new)
-    taken = unpack_for(mask, new)
-    others = jax.tree.map(jnp.invert, mask)
-    one = nan_unless_valid(jnp.asarray(source.active_rate), jnp.ones((), working_dtype(new.dtype)))
-    state = masked_multiply(mask, new, one, forward_mode)
-    return state + masked_multiply(others, previous, one, forward_mode), taken
+    mask, sharding = source.mask(new), meshes.explicit(new)
+    one = nan_unless_valid(jnp.asarray(source.active_rate), jnp.ones((), np.float32))
+    states = [meshes.reshard(state.astype(new.dtype), sharding) for state in (new, previous)]
+    states = [meshes.vary_like(state, states, mask, one) for state in states]
+    select = _select_with_jvp if forward_mode else _select_with_vjp
+    return meshes.reduced_like(select(mask, *states, one), new), unpack_for(mask, new)
 
 
 @jax.jit(static_argnames="forward_mode")
@@ -103,7 +128,12 @@ def zoneout(
     if not switch.is_on:
         results = [(leaf, all_kept(leaf)) for _, leaf in pairs]
     else:
-        sources = [mask_source(key, pair, switch, axis_name, shared=False) for pair in pairs]
+        # To jax.debug_key_reuse, the whole call is one use of the key.
+        keys = [key, *(None if key is None else jax.random.clone(key) for _ in pairs[1:])]
+        sources = [
+            mask_source(key, pair, switch, axis_name, shared=False)
+            for key, pair in zip(keys, pairs, strict=False)
+        ]
         results = _zoneout(sources, pairs, forward_mode)
     tree = jax.tree.structure(new)
     state = jax.tree.unflatten(tree, [leaf for leaf, _ in results])

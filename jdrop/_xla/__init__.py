@@ -7,11 +7,14 @@ it, and tests/xla fails if it is no longer used.
 from jdrop._xla.barriers import compute_floats_once, compute_once, in_own_kernel
 from jdrop._xla.lone_cpu import on_lone_cpu
 from jdrop._xla.reductions import reduce
+from jdrop._xla.repacking import join_rows_on_cpu, words_from_bytes_once
+from jdrop._xla.sorting import lowest_indices
 from jdrop._xla.unpacking import unpack_beside
 from jdrop._xla.words import (
     interleave_in_own_kernel,
     key_in_own_kernel,
     noise_in_own_kernel,
+    redraw_on_accelerators,
     words_in_own_kernel,
 )
 
@@ -20,10 +23,14 @@ __all__ = [
     "compute_once",
     "in_own_kernel",
     "interleave_in_own_kernel",
+    "join_rows_on_cpu",
     "key_in_own_kernel",
+    "lowest_indices",
     "noise_in_own_kernel",
     "on_lone_cpu",
+    "redraw_on_accelerators",
     "reduce",
     "unpack_beside",
+    "words_from_bytes_once",
     "words_in_own_kernel",
 ]

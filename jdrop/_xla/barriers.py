@@ -8,11 +8,18 @@ import numpy as np
 from jax import Array, lax
 
 
+def divide_by_one(words: Array) -> Array:
+    """Gives unsigned `words`, which a CPU will not compute again inside each consumer.
+
+    XLA's CPU back end (JAX 0.10 to 0.12) removes barriers before it fuses, but never repeats
+    a division. It cannot tell that the divisor is 1. LLVM can, and emits nothing for it.
+    """
+    return lax.optimization_barrier(lax.div(words, (words | 1) & 1))
+
+
 def compute_once(words: Array) -> Array:
     """Gives unsigned `words`, which XLA would otherwise compute again inside each consumer."""
-    # JAX 0.10 removes the barrier on CPU before it fuses, but it never repeats a division.
-    # XLA cannot tell that the divisor is 1. LLVM can, and emits nothing for it.
-    return lax.optimization_barrier(lax.div(words, (words | 1) & 1))
+    return lax.platform_dependent(words, cpu=divide_by_one, default=lax.optimization_barrier)
 
 
 @jax.custom_jvp

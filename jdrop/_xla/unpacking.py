@@ -2,10 +2,11 @@
 
 import math
 
+import numpy as np
 from jax import Array, lax
 
 from jdrop._packed import PackedMask
-from jdrop._stream.packing import WORD, bit_values
+from jdrop._stream.packing import WORD
 from jdrop._xla.barriers import in_own_kernel
 from jdrop._xla.lone_cpu import on_lone_cpu
 
@@ -26,9 +27,13 @@ def unpack_beside(mask: PackedMask, x: Array) -> Array:
     if not (one_ragged_row or short_half_rows or short_shared_rows):
         return mask.unpack()
 
+    def shifted() -> Array:
+        places = lax.broadcasted_iota(np.uint32, (1, WORD, 1), 1)
+        return (mask.words.reshape(-1, 1, run) >> places).astype(np.uint8)
+
     def in_long_rows() -> Array:
-        bits = in_own_kernel(lambda: mask.words.reshape(-1, 1, run) & bit_values(3, -2) != 0)
-        padded = bits.reshape(*shape[:axis], -1, *shape[axis:][1:])
-        return lax.slice_in_dim(padded, 0, shape[axis], axis=axis)
+        # LLVM vectorises the shifts only if it is the next loop that tests the low bit.
+        padded = in_own_kernel(shifted).reshape(*shape[:axis], -1, *shape[axis:][1:])
+        return lax.slice_in_dim(padded, 0, shape[axis], axis=axis) & 1 != 0
 
     return on_lone_cpu(x.size // 8, in_long_rows, mask.unpack)

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jdrop._core import meshes
-from jdrop._xla.barriers import compute_floats_once, compute_once, in_own_kernel
+from jdrop._xla.barriers import compute_floats_once, compute_once, divide_by_one, in_own_kernel
 from jdrop._xla.lone_cpu import on_lone_cpu
 
 Shape = tuple[int, ...]
+Result = TypeVar("Result")
 
 _VECTOR = 8
 _ROW_STEP = 16
@@ -25,7 +28,7 @@ def key_in_own_kernel(key: Array) -> Array:
     XLA's CPU back end (JAX 0.10 to 0.12) would fuse each layer's key derivation into its
     cipher, and compile a cipher for each layer. With the key outside, all share one.
     """
-    return lax.platform_dependent(key, cpu=compute_once, default=lambda key: key)
+    return lax.platform_dependent(key, cpu=divide_by_one, default=lambda key: key)
 
 
 def compute_along_longest(words: Array, axis: int) -> Array:
@@ -41,22 +44,19 @@ def compute_along_longest(words: Array, axis: int) -> Array:
         return compute_once(words)
 
     def transposed(words: Array) -> Array:
-        return jnp.swapaxes(compute_once(jnp.swapaxes(words, longest, -1)), longest, -1)
+        return jnp.swapaxes(divide_by_one(jnp.swapaxes(words, longest, -1)), longest, -1)
 
-    return lax.platform_dependent(words, cpu=transposed, default=compute_once)
+    return lax.platform_dependent(words, cpu=transposed, default=lax.optimization_barrier)
 
 
-def words_in_own_kernel(words: Callable[[Shape], Array], grid: Shape, axis: int) -> Array:
-    """Gives `words(grid)`, packed along `axis`.
+def lengthen_lone_row(
+    words: Callable[[Shape], Array], grid: Shape, usual: Callable[[], Array]
+) -> Array:
+    """Gives `usual()`, which is `words(grid)`.
 
-    On every back end XLA would run the cipher again for each of a word's 32 bits. And a
-    CPU (JAX 0.10 to 0.12) does not vectorise a single row that its threads split unevenly,
-    so such a row is drawn a little longer.
+    A CPU (JAX 0.10 to 0.12) does not vectorise the cipher along a single row that its threads
+    split unevenly, so such a row is drawn a little longer.
     """
-
-    def usual() -> Array:
-        return compute_along_longest(words(grid), axis)
-
     if math.prod(grid) > max(grid) or max(grid) % _ROW_STEP == 0:
         return usual()
 
@@ -65,6 +65,15 @@ def words_in_own_kernel(words: Callable[[Shape], Array], grid: Shape, axis: int)
         return in_own_kernel(lambda: words(longer))[tuple(map(slice, grid))]
 
     return on_lone_cpu(_WORD_COST * math.prod(grid), lengthened, usual)
+
+
+def words_in_own_kernel(words: Callable[[Shape], Array], grid: Shape, axis: int) -> Array:
+    """Gives `words(grid)`, packed along `axis`.
+
+    On every back end XLA (JAX 0.10 to 0.12) would run the cipher again for each of a word's
+    32 bits.
+    """
+    return lengthen_lone_row(words, grid, lambda: compute_along_longest(words(grid), axis))
 
 
 def _interleave(words: Sequence[Array]) -> Array:
@@ -95,3 +104,12 @@ def noise_in_own_kernel(noise: Array) -> Array:
     into six passes over memory.
     """
     return on_lone_cpu(_WORD_COST * noise.size, lambda: compute_floats_once(noise), lambda: noise)
+
+
+def redraw_on_accelerators(multiply: Callable[[Array], Result], x: Array) -> Result:
+    """Gives `multiply(x)`, which multiplies by noise that it draws.
+
+    XLA (JAX 0.10 to 0.12) keeps the noise for the backward pass, at four bytes an element.
+    Only a CPU, where arithmetic costs more than memory, should.
+    """
+    return lax.platform_dependent(x, cpu=multiply, default=jax.checkpoint(multiply))

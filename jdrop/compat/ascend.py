@@ -44,29 +44,11 @@ def _by_rows(sharding: NamedSharding | None, shape: Sequence[int]) -> NamedShard
     return NamedSharding(sharding.mesh, PartitionSpec())
 
 
-def _join_rows(words: Array, length: int) -> Array:
-    """Closes the padding between packed rows, which are at least one word long."""
-    width = words.shape[-1]
-    first_bits = jnp.arange(0, words.size // width * length, WORD, dtype=np.uint32)
-    row, column = jnp.divmod(first_bits, length)
-    # Each new word takes from two words of its row and from the start of the next row.
-    padded = jnp.pad(words.reshape(-1, width), (0, 1))
-    word, bit = jnp.divmod(column, WORD)
-    inside = (padded[row, word] >> bit) | (padded[row, word + 1] << (WORD - bit))
-    return inside | (padded[row + 1, 0] << (length - column))
-
-
 def _flat_words(mask: PackedMask) -> Array:
-    size, length = math.prod(mask.shape), mask.length
-    if mask.axis == -1 and length in (None, size):
+    size = math.prod(mask.shape)
+    if mask.axis == -1 and mask.length in (None, size):
         return mask.words.ravel()
-
-    def bit_by_bit() -> Array:
-        return pack_along(mask.unpack().reshape(size), -1).words
-
-    if mask.axis != -1 or length is None or length < WORD or size >= 2**31:
-        return bit_by_bit()
-    return _xla.on_lone_cpu(size, lambda: _join_rows(mask.words, length), bit_by_bit)
+    return _xla.join_rows_on_cpu(mask, lambda: pack_along(mask.unpack().reshape(size), -1).words)
 
 
 @jax.jit(static_argnames="sharding")
@@ -121,7 +103,7 @@ def _do_mask(x: Array, mask: Array, keep_prob: Rate, forward_mode: bool) -> Arra
     mask = jnp.where(keep_prob == 0, np.uint8(0), mask)
     mask = meshes.reshard(mask, _by_rows(meshes.explicit(mask), x.shape))
     words = lax.bitcast_convert_type(mask.reshape(mask.size // 4, 4), np.uint32)
-    words = _xla.compute_once(words[: -(-x.size // WORD)])
+    words = _xla.words_from_bytes_once(words[: -(-x.size // WORD)])
     if x.ndim and x.shape[-1] % WORD == 0:
         rows = from_words(words.reshape(word_grid(x.shape, -1)), x.shape, -1)
         return masked_multiply(rows, x, scale, forward_mode)

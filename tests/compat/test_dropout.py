@@ -139,7 +139,7 @@ def test_equals_the_core_static_or_traced(dropout):
     out, grad, keep = both_passes(lambda x: jdrop.dropout(KEY, x, 0.75), x, X)
     traced = jax.jit(lambda p: both_passes(lambda x: dropout(KEY, x, p), x, X))
     masks = {
-        mxnet.dropout: np.float32(4) * keep,
+        mxnet.dropout: np.float32(4) * np.asarray(keep),
         paddle.dropout: keep.astype(np.uint8),
         ascend_dropout: np.packbits(keep, bitorder="little"),
     }
