@@ -18,14 +18,15 @@ def _entries(sharding: NamedSharding, ndim: int) -> list[Any]:
     return [*entries, *[None] * (ndim - len(entries))]
 
 
-def _names(entry: Any) -> Axes:
+def axis_names(entry: Any) -> Axes:
+    """The names in an `axis_name`, or in one entry of a `PartitionSpec`."""
     if entry is None:
         return ()
     return tuple(entry) if isinstance(entry, tuple | list) else (entry,)
 
 
 def _shards(sharding: NamedSharding, entry: Any) -> int:
-    return math.prod(sharding.mesh.shape.get(name, 1) for name in _names(entry))
+    return math.prod(sharding.mesh.shape.get(name, 1) for name in axis_names(entry))
 
 
 def may_be_sharded(*arrays: object) -> bool:
@@ -91,7 +92,7 @@ def explicit_part(sharding: NamedSharding | None) -> NamedSharding | None:
     """The part of a sharding that belongs in an array's type."""
     if sharding is None or not (typed := sharding.mesh.explicit_axes):
         return None
-    spec = [tuple(name for name in _names(e) if name in typed) or None for e in sharding.spec]
+    spec = [tuple(name for name in axis_names(e) if name in typed) or None for e in sharding.spec]
     return NamedSharding(sharding.mesh, PartitionSpec(*spec))
 
 
@@ -168,17 +169,17 @@ def vary_like(x: Array, *others: Any) -> Array:
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
-def bound_axes(axis_name: AxisName) -> Axes:
+def bound_axes(axis_name: AxisName, argument: str = "axis_name") -> Axes:
     """A user's `axis_name` as a tuple of names that some transform has bound."""
-    for name in _names(axis_name):
+    for name in axis_names(axis_name):
         try:
             lax.axis_size(name)
         except NameError:
             raise ValueError(
-                f"axis_name names {name!r}, which no enclosing vmap, pmap or shard_map binds. "
-                "Use the name given to that transform. Under jit alone, leave axis_name out."
+                f"{argument} names {name!r}, which no enclosing vmap, pmap or shard_map binds. "
+                f"Use the name given to that transform. Under jit alone, leave {argument} out."
             ) from None
-    return _names(axis_name)
+    return axis_names(axis_name)
 
 
 def differing_axes(axis_name: AxisName, key: Array, split: Axes, *, shared: bool) -> Axes:

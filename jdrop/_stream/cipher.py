@@ -20,6 +20,8 @@ ROUNDS = 12
 _ROTATIONS = ((10, 26), (11, 21), (13, 27), (23, 5), (6, 20), (17, 11), (25, 10), (18, 20))
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 _ZERO = np.uint32(0)
+# A kind of key for each number of words that a legacy key can have.
+_KEY_KINDS = {1: "philox2x32", 2: "threefry2x32", 4: "rbg"}
 
 
 def _mix(a: Array, b: Array, rotation: int) -> tuple[Array, Array]:
@@ -54,7 +56,10 @@ def threefry4x32(
 
 def key_words(key: Array) -> Array:
     """The uint32 words of a typed or legacy key."""
-    return key if key.dtype == np.uint32 else jax.random.key_data(key)
+    if key.dtype == np.uint32:
+        # The round trip lowers to nothing, and shows in the traced program that this is a key.
+        key = jax.random.wrap_key_data(key, impl=_KEY_KINDS[key.shape[-1]])
+    return jax.random.key_data(key)
 
 
 def words_at(key: Key, row: ArrayLike, column: ArrayLike, blocks: int) -> list[Array]:

@@ -14,7 +14,7 @@ from jdrop._core import meshes
 _WORTH_A_KERNEL = 2**15
 
 
-def _lower_is_whole(context: mlir.LoweringRuleContext) -> list[object]:
+def _lower_is_whole(context: mlir.LoweringRuleContext) -> list[mlir.ir.Value]:
     # Inside shard_map there is no count, and the types have already shown any Auto axis.
     devices = getattr(context.module_context.axis_context, "num_devices", 1)
     return [mlir.ir_constant(np.bool_(devices == 1))]
@@ -29,7 +29,7 @@ mlir.register_lowering(_is_whole, _lower_is_whole)
 
 def on_lone_cpu(cost: int, special: Callable[[], Array], usual: Callable[[], Array]) -> Array:
     """`special()` for unsharded work on a CPU that takes `cost` multiplies, or else `usual()`."""
-    if cost < _WORTH_A_KERNEL:
+    if jax.export.is_symbolic_dim(cost) or cost < _WORTH_A_KERNEL:
         return usual()
     usual = jax.jit(usual)  # It is traced once, however many branches call it.
     result = usual()

@@ -18,7 +18,7 @@ X = normal(4, 6, 40)
 
 
 def two_leaves(key, x, rate, **options):
-    return sum(jdrop.zoneout(key, (-x, 2 * x), (x, x), rate, **options)[0])
+    return sum(jdrop.zoneout(key, (3 * x, 2 * x), (x, x), rate, **options)[0])
 
 
 def through_bytes(key, x, rate, **options):
@@ -110,13 +110,20 @@ def test_a_key_of_eight_words_is_refused(name):
 
 @every
 def test_reduced_data_stays_reduced(name):
+    def run(x):
+        y, pull_back = jax.vjp(lambda x: FUNCTIONS[name](KEY, x, 0.25), x)
+        assert jax.typeof(y).sharding == jax.typeof(x).sharding
+        # Each of the four devices along "data" adds its quarter of the cotangent.
+        quarters = jnp.full(4, 0.25, out_sharding=jax.P("data"))
+        copies = jnp.broadcast_to(want[0], (4, *y.shape), out_sharding=jax.P("data", "model"))
+        partial_sums = jax.P("model", unreduced={"data"})
+        cotangent = jnp.einsum("d,d...->...", quarters, copies, out_sharding=partial_sums)
+        return jax.reshard((y, *pull_back(cotangent)), jax.P())
+
     want = both_passes(name, KEY, X, 0.25)
     with jax.set_mesh(make_mesh()):
         x = jax.reshard(X, jax.P("model", reduced={"data"}))
-        y, pull_back = jax.vjp(jax.jit(lambda x: FUNCTIONS[name](KEY, x, 0.25)), x)
-        assert jax.typeof(y).sharding == jax.typeof(x).sharding
-        partial_sums = jax.reshard(want[0], jax.P("model", unreduced={"data"}))
-        got = jax.reshard((y, *pull_back(partial_sums)), jax.P())
+        got = jax.jit(run)(x)
     jax.tree.map(assert_close, got, want)
 
 

@@ -21,7 +21,7 @@ from scipy import special, stats
 import jdrop
 from jdrop._stream.cipher import threefry4x32
 from jdrop._variants.block import _seed_ratios
-from jdrop._variants.tokens import _lowest
+from jdrop._xla import lowest_indices
 from tests.support import DATA, KEY, make_mesh, place
 
 RECORDED = json.loads((DATA / "dropout_frameworks.json").read_text())
@@ -238,7 +238,7 @@ def test_every_set_of_tokens_is_equally_likely():
 
 def test_tied_scores_go_to_the_earliest_token():
     scores = np.array([[5, 5, 5, 5, 5], [9, 5, 5, 5, 1]], np.uint32)
-    assert_array_equal(jax.jit(_lowest, static_argnums=1)(scores, 3), [[0, 1, 2], [1, 2, 4]])
+    assert_array_equal(jax.jit(lowest_indices, static_argnums=1)(scores, 3), [[0, 1, 2], [1, 2, 4]])
 
 
 def test_token_stream():
