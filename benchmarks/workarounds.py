@@ -1,0 +1,163 @@
+"""Times a program with and without each workaround in jdrop/_xla, forward plus backward.
+
+A workaround whose ratio is not above 1 on any supported JAX should be deleted. tests/xla reads
+the same table, to check that each is still used and changes no value.
+"""
+
+import argparse
+import contextlib
+import functools
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jdrop
+from benchmarks.timing import KEY, ON_CPU, RATE, dims, ms, normal, race, row, table, times
+from jdrop.compat import ascend
+
+
+class Workaround(NamedTuple):
+    target: str
+    """The name under `jdrop._xla` by which its callers reach it."""
+    plain: Callable
+    """What would stand in its place."""
+    function: Callable
+    """A function of a key and an array that it should speed up."""
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    platform: str = "cpu"
+    applies: bool = True
+    """Whether this version of JAX gets it."""
+
+    @property
+    def name(self):
+        return f"{self.target}, {dims(self.shape)} {self.dtype}"
+
+    @contextlib.contextmanager
+    def removed(self):
+        jax.clear_caches()
+        try:
+            with mock.patch(f"jdrop._xla.{self.target}", self.plain):
+                yield
+        finally:
+            jax.clear_caches()
+
+    def both_passes(self):
+        """A function that `jit` has not seen, and its arguments."""
+
+        def run(key, x, cotangent):
+            y, pull_back = jax.vjp(lambda x: self.function(key, x), x)
+            return y, *pull_back(cotangent)
+
+        x = normal(self.shape, self.dtype)
+        y = jax.eval_shape(self.function, KEY, x)
+        return run, (KEY, x, normal(y.shape, y.dtype, seed=1))
+
+
+def output_of(function, **options):
+    return lambda key, x: function(key, x, RATE, **options)[0]
+
+
+dropout = output_of(jdrop.dropout)
+gaussian = output_of(jdrop.gaussian_dropout)
+
+
+def eight_layers(key, x):
+    for layer in range(8):
+        x = dropout(jax.random.fold_in(key, layer), jnp.tanh(x))
+    return x
+
+
+def through_bytes(key, x):
+    return ascend.do_mask(x, ascend.gen_mask(key, x.shape, 1 - RATE), 1 - RATE)
+
+
+def softmax_loss(_, x):
+    labels = np.arange(x[:, 0].size).reshape(x[:, 0].shape) % x.shape[1]
+    return jdrop.softmax_output(x, labels, axis=1)[1]
+
+
+def same(x):
+    return x
+
+
+def usual(*args):
+    return args[-1]()
+
+
+def unpack(mask, x):
+    return mask.unpack()
+
+
+def stack(block, size):
+    return jnp.stack(block(), -1)
+
+
+def argsort(scores, count):
+    return jnp.sort(jnp.argsort(scores)[:, :count]).astype(np.int32)
+
+
+def reduce(kind, x, axis):
+    return getattr(jnp, kind)(x, axis, keepdims=True)
+
+
+def untransposed(words, axis):
+    return jdrop._xla.compute_once(words)
+
+
+WORKAROUNDS = [
+    Workaround("words_in_own_kernel", lambda words, grid, _: words(grid), dropout, (8, 64, 768)),
+    Workaround("barriers.divide_by_one", lax.optimization_barrier, dropout, (8, 64, 768)),
+    # It saves compiling, not running.
+    Workaround("key_in_own_kernel", same, eight_layers, (64, 768)),
+    Workaround("words.compute_along_longest", untransposed, dropout, (4000, 96)),
+    Workaround("words.lengthen_lone_row", usual, dropout, (900_001,)),
+    Workaround("unpack_beside", unpack, dropout, (900_001, 1)),
+    Workaround("unpack_beside", unpack, dropout, (60, 90, 7, 7), "bfloat16"),
+    Workaround(
+        "unpack_beside", unpack, output_of(jdrop.dropout, broadcast_dims=[1]), (40, 700, 10)
+    ),
+    Workaround("interleave_in_own_kernel", stack, gaussian, (256, 768)),
+    Workaround("noise_in_own_kernel", same, gaussian, (256, 768)),
+    Workaround("redraw_on_accelerators", lambda f, x: f(x), gaussian, (256, 768), platform="cuda"),
+    Workaround("lowest_indices", argsort, output_of(jdrop.token_dropout), (64, 197, 8)),
+    Workaround("join_rows_on_cpu", usual, through_bytes, (7, 40, 1001)),
+    Workaround("words_from_bytes_once", same, through_bytes, (8, 64, 768)),
+    Workaround(
+        "reduce", reduce, softmax_loss, (4, 19, 64, 64), applies=jax.__version_info__ < (0, 11)
+    ),
+]
+
+
+def contender(workaround):
+    """The case, compiled so that it outlives JAX's caches, and the seconds that took."""
+    function, args = workaround.both_passes()
+    start = time.perf_counter()
+    compiled = jax.jit(function).lower(*args).compile()
+    return functools.partial(compiled, *args), time.perf_counter() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a part of the workarounds' names")
+    only = parser.parse_args().only
+    table("Workarounds", "workaround and case", "ms", "without / with", "the same, compiling")
+    for workaround in WORKAROUNDS:
+        runs_here = workaround.applies and (workaround.platform == "cpu") == ON_CPU
+        if runs_here and only in workaround.name:
+            with workaround.removed():
+                without, compiling_without = contender(workaround)
+            with_it, compiling = contender(workaround)
+            t = race({"with": with_it, "without": without})
+            ratios = t["without"] / t["with"], compiling_without / compiling
+            row(workaround.name, ms(t["with"]), *map(times, ratios))
+
+
+if __name__ == "__main__":
+    main()
