@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jdrop._attention.spec import Scoring, Spec
+from jdrop._core import meshes
 
 Shape = tuple[int, ...]
 
@@ -56,6 +58,8 @@ class Call:
     dropout: Dropout | None
     origin: Origin | None = None
     """`None` if the box is the whole."""
+    sequence_shards: int = dataclasses.field(default=1, metadata={"static": True})
+    """How many devices share the queries. Each should need that much less memory."""
     precision: lax.PrecisionLike = dataclasses.field(default=None, metadata={"static": True})
     may_round_logits: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether the logits may be rounded to the operands' dtype, as Flax's are."""
@@ -65,6 +69,20 @@ class Call:
         """The box's `(B, H, T, S)`."""
         batch, queries, heads, _ = self.query.shape
         return batch, heads, queries, self.key.shape[1]
+
+    def _full(self, shape: Shape, value: float) -> Array:
+        return meshes.vary_like(jnp.full(shape, value, self.spec.scoring.scale.dtype), self.query)
+
+    def empty_result(self) -> "Result":
+        """The result over no keys at all, in the dtype in which to accumulate."""
+        rows, lowest = (*self.shape[:3], 1), float(jnp.finfo(self.spec.scoring.scale.dtype).min)
+        out = self._full((*self.query.shape[:3], self.value.shape[3]), 0)
+        return Result(out, self._full(rows, lowest), self._full(rows, 0))
+
+    def zero_gradients(self, wanted: Scoring) -> "Gradients":
+        """Gradients to add to, in the dtype in which to accumulate."""
+        arrays = Gradients(self.query, self.key, self.value, wanted)
+        return jax.tree.map(lambda x: self._full(x.shape, 0), arrays)
 
 
 class Result(NamedTuple):

@@ -2,16 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend import core
 from jax.typing import DTypeLike
 
+from jdrop._attention.program import Program
+from jdrop._core import checks
+
 ScoreFn = Callable[[Array, Array, Array, Array, Array], Array]
+
+_PROBE = (2, 3, 5, 7)
 
 
 class Positions(NamedTuple):
@@ -23,60 +28,108 @@ class Positions(NamedTuple):
     key: Array
 
 
-def _fingerprint(jaxpr: core.Jaxpr) -> Hashable:
-    numbers = {var: number for number, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
-
-    def atom(value: core.Var | core.Literal) -> Hashable:
-        if isinstance(value, core.Literal):
-            return value.aval, np.asarray(value.val).tobytes()
-        return value.aval, numbers.setdefault(value, len(numbers))
-
-    equations = tuple(
-        (eqn.primitive, tuple(eqn.params.items()), tuple(map(atom, [*eqn.invars, *eqn.outvars])))
-        for eqn in jaxpr.eqns
-    )
-    return equations, tuple(map(atom, jaxpr.outvars))
-
-
-@dataclasses.dataclass(frozen=True)
-class Program:
-    """A score function of scalars. Two that compute the same are equal, so `jit` compiles one."""
-
-    fingerprint: Hashable
-    jaxpr: core.ClosedJaxpr = dataclasses.field(compare=False)
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TracedScoreFn:
     """A score function whose leaves are the arrays that it closed over."""
 
     arrays: tuple[Array, ...]
-    program: Program = dataclasses.field(metadata={"static": True})
+    value: Program = dataclasses.field(metadata={"static": True})
+    """From the arrays, one logit and its positions, to its score."""
+    tangent: Program = dataclasses.field(metadata={"static": True})
+    """From the same and the tangents of those that are floating-point, to the score's."""
 
     def __call__(self, logits: Array, at: Positions) -> Array:
         """Scores logits of any shape. The positions have their rank, or are scalars."""
-        on_scalars = functools.partial(core.jaxpr_as_fun(self.program.jaxpr), *self.arrays)
-        return _elementwise(lambda *scalars: on_scalars(*scalars)[0], logits, *at)
+        return _score(self.value, self.tangent, self.arrays, logits, at)
 
 
-def _elementwise(function: Callable[..., Array], logits: Array, *positions: Array) -> Array:
+def _floats(arrays: Sequence[Array]) -> list[Array]:
+    return [x for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact)]
+
+
+def _elementwise(function: Callable[..., Array], *operands: Array) -> Array:
     """Maps over every axis. Work on positions alone is not repeated along axes that they lack."""
-    if not logits.ndim:
-        return function(logits, *positions)
-    axes = [0 if x.ndim and x.shape[0] != 1 else None for x in positions]
-    parts = [x.squeeze(0) if x.shape[:1] == (1,) else x for x in positions]
-    return jax.vmap(functools.partial(_elementwise, function), (0, *axes))(logits, *parts)
+    if not operands[0].ndim:
+        return function(*operands)
+    varies = [x.ndim and x.shape[0] == operands[0].shape[0] for x in operands]
+    parts = [x if v or not x.ndim else x[0] for x, v in zip(operands, varies, strict=True)]
+    axes = [0 if v else None for v in varies]
+    return jax.vmap(functools.partial(_elementwise, function), axes)(*parts)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _score(
+    value: Program, tangent: Program, arrays: Sequence[Array], logits: Array, at: Positions
+) -> Array:
+    return _elementwise(functools.partial(value, *arrays), logits, *at)
+
+
+@_score.defjvp
+def _score_and_tangent(
+    value: Program,
+    tangent: Program,
+    primals: tuple[Sequence[Array], Array, Positions],
+    tangents: tuple[Sequence[Array], Array, Positions],
+) -> tuple[Array, Array]:
+    (arrays, logits, at), (d_arrays, d_logits, _) = primals, tangents
+
+    def one(logit: Array, d_logit: Array, *positions: Array) -> Array:
+        return tangent(*arrays, logit, *positions, *_floats(d_arrays), d_logit)
+
+    return _score(value, tangent, *primals), _elementwise(one, logits, d_logits, *at)
+
+
+def _check_result(score_fn: ScoreFn, dtype: DTypeLike) -> None:
+    shapes = np.where(np.eye(len(_PROBE)), _PROBE, 1).tolist()
+    positions = [jax.ShapeDtypeStruct(shape, np.int32) for shape in shapes]
+    result = jax.eval_shape(
+        lambda *args: score_fn(*args), jax.ShapeDtypeStruct(_PROBE, dtype), *positions
+    )
+    if not isinstance(result, jax.ShapeDtypeStruct):
+        raise TypeError(f"score_fn must return one array of logits, got {checks.describe(result)}.")
+    if result.shape != _PROBE:
+        raise ValueError(
+            f"score_fn must return the logits' shape: for {_PROBE} it gave {result.shape}. "
+            "Make it elementwise, as in `logits + term`."
+        )
+    if result.dtype != dtype:
+        raise TypeError(
+            f"score_fn must return the logits' dtype, {np.dtype(dtype)}; got {result.dtype}. Use "
+            ".astype(logits.dtype), or jnp.where(visible, logits, -jnp.inf) to hide keys."
+        )
 
 
 def trace(score_fn: ScoreFn, dtype: DTypeLike) -> TracedScoreFn:
-    """Traces `score_fn` for logits of `dtype`."""
-    scalars = [np.zeros((), dtype), *[np.int32(0)] * 4]
-    # A new function each time, or JAX would reuse a trace whose closure has since changed.
-    traced = jax.make_jaxpr(lambda *args: score_fn(*args))(*scalars)
+    """Checks `score_fn`, and traces it for logits of `dtype`."""
+    if not callable(score_fn):
+        raise TypeError(
+            "score_fn must be a function (logits, batch, head, query, key) -> logits, got "
+            f"{checks.describe(score_fn)}. Pass an array as bias."
+        )
+    _check_result(score_fn, dtype)
+    scalars = [jnp.zeros((), dtype), *[jnp.zeros((), np.int32)] * 4]
+    try:
+        # A new function each time, or JAX would reuse a trace whose closure has since changed.
+        traced = jax.make_jaxpr(lambda *args: score_fn(*args))(*scalars)
+    except (IndexError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"score_fn must be elementwise, but it fails on a single logit: {error}"
+        ) from error
+    inputs, count = [jnp.asarray(x) for x in traced.consts] + scalars, len(traced.consts)
 
-    def with_arrays_first(arrays: list[Array], *args: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(traced.jaxpr, arrays, *args)
+    def value(*inputs: Array) -> Array:
+        return jax.core.eval_jaxpr(traced.jaxpr, inputs[:count], *inputs[count:])[0]
 
-    closed = jax.make_jaxpr(with_arrays_first)(traced.consts, *scalars)
-    return TracedScoreFn(tuple(traced.consts), Program(_fingerprint(closed.jaxpr), closed))
+    def tangent(*both: Array) -> Array:
+        primals, given = both[: len(inputs)], iter(both[len(inputs) :])
+        tangents = [
+            next(given) if _floats([x]) else np.zeros(x.shape, jax.dtypes.float0) for x in primals
+        ]
+        return jax.jvp(value, primals, tuple(tangents))[1]
+
+    return TracedScoreFn(
+        tuple(inputs[:count]),
+        Program.of(value, inputs),
+        Program.of(tangent, inputs + _floats(inputs)),
+    )

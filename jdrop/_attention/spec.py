@@ -26,7 +26,7 @@ def all_of(conditions: list[Array]) -> Array | None:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Visibility:
-    """Which keys a query sees. A field that is `None` hides nothing. Integers are int32."""
+    """Which keys a query sees. A field that is `None` hides nothing. Positions are int32."""
 
     mask: Array | None = None
     query_lengths: Array | None = None
@@ -41,6 +41,11 @@ class Visibility:
     """How many keys after its own position a query sees: 0 if attention is causal."""
     span: int | None = dataclasses.field(default=None, metadata={"static": True})
     """The most keys that one query sees, if a static window bounds that."""
+
+    @property
+    def may_hide(self) -> bool:
+        """Whether any key may be hidden from any query."""
+        return bool(jax.tree.leaves(dataclasses.replace(self, offset=None)))
 
     def position(self, query: Array | int) -> Array:
         """Where a query stands among the keys."""
@@ -63,7 +68,7 @@ class Visibility:
     def sees(self, query: Array, key: Array) -> Array | None:
         """Whether each query sees each key, or `None` if nothing is hidden."""
         conditions = self._in_reach((query, query), (key, key))
-        if self.query_segments is not None:
+        if self.query_segments is not None and self.key_segments is not None:
             conditions.append(self.query_segments == self.key_segments)
         if self.mask is not None:
             conditions.append(self.mask)
@@ -128,6 +133,12 @@ class Spec:
 
     visibility: Visibility
     scoring: Scoring
+
+    @property
+    def may_hide(self) -> bool:
+        """Whether a row may be left with no key, by its visibility or by logits of -inf."""
+        scoring = self.scoring
+        return self.visibility.may_hide or scoring.bias is not None or scoring.score_fn is not None
 
     def scores(self, scaled_products: Array, at: Positions) -> Array:
         """The logits before any key is hidden."""

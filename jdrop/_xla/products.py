@@ -1,41 +1,72 @@
-"""An einsum for attention's tiles that moves as little memory as it can."""
+"""Matrix products for attention's tiles."""
 
 import math
-from collections.abc import Sequence
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-_BATCH = "bh"
+_BATCH = "bk"
+
+
+def should_swap(first: str, second: str, result: str, size: dict[str, int]) -> bool:
+    """Whether a product moves less memory with its operands swapped.
+
+    XLA (JAX 0.10 to 0.12) transposes any array whose last axis is not the one that its matrix
+    product wants last, and it never swaps the operands itself.
+    """
+
+    def transposed(left: str, right: str) -> int:
+        moves = {left: left[-1] in result, right: right[-1] not in result}
+        moves[result] = result[-1] not in right
+        return sum(math.prod(size[axis] for axis in axes) for axes in moves if moves[axes])
+
+    return transposed(second, first) < transposed(first, second)
 
 
 def contract(
     left: Array,
     right: Array,
-    layouts: Sequence[str],
+    layouts: tuple[str, str, str],
+    key_heads: int,
     precision: lax.PrecisionLike,
     dtype: DTypeLike,
 ) -> Array:
-    """Sums over the axes that the last of the three `layouts` lacks, accumulating in `dtype`."""
-    first, second, result = layouts
+    """An einsum over each example (b) and key head (k), whose query heads (h) share that head."""
+
+    def grouped(x: Array, layout: str) -> Array:
+        if (axis := layout.find("h")) < 0:
+            return x
+        group = x.shape[axis] // key_heads
+        return x.reshape(*x.shape[:axis], key_heads, group, *x.shape[axis + 1 :])
+
+    left, right = grouped(left, layouts[0]), grouped(right, layouts[1])
+    first, second, result = (layout.replace("h", "kg") for layout in layouts)
     size = dict(zip(first + second, left.shape + right.shape, strict=True))
-    summed = [axis for axis in first if axis not in result]
-
-    def free(layout: str) -> list[str]:
-        return [axis for axis in layout if axis in result and axis not in _BATCH]
-
-    def transposed(first: str, second: str) -> int:
-        """The elements whose last axis is not the one that XLA's matrix product wants last."""
-        moves = {first: first[-1] not in summed, second: second[-1] in summed}
-        moves[result] = result[-1] not in second
-        return sum(math.prod(map(size.__getitem__, axes)) for axes in moves if moves[axes])
-
-    if transposed(second, first) < transposed(first, second):
+    known = {axis: length if isinstance(length, int) else 1 for axis, length in size.items()}
+    if should_swap(first, second, result, known):
         left, right, first, second = right, left, second, first
     contracting, batch = (
         ([first.index(axis) for axis in axes], [second.index(axis) for axis in axes])
-        for axes in (summed, _BATCH)
+        for axes in ([axis for axis in first if axis not in result], _BATCH)
     )
     out = lax.dot_general(left, right, (contracting, batch), precision, dtype)
-    order = [*_BATCH, *free(first), *free(second)]
-    return out.transpose([order.index(axis) for axis in result])
+    order = [*_BATCH, *[axis for axis in first + second if axis in result and axis not in _BATCH]]
+    size["h"] = key_heads * size["g"]
+    out = out.transpose([order.index(axis) for axis in result])
+    return out.reshape([size[axis] for axis in layouts[2]])
+
+
+def sum_last_axis(x: Array, on_cpu: bool) -> Array:
+    """`x.sum(-1, keepdims=True)`. JAX 0.10's CPU reductions are slow on rows as short as a head."""
+    if not on_cpu:
+        return x.sum(-1, keepdims=True)
+    return jnp.dot(x, jnp.ones(x.shape[-1], x.dtype), precision="highest")[..., None]
+
+
+def as_multiplied(x: Array, precision: lax.PrecisionLike, on_cpu: bool) -> Array:
+    """`x` as a matrix product reads it. An accelerator's rounds float32, by rules of its own."""
+    if x.dtype != np.float32 or (on_cpu and precision is None):
+        return x
+    return jnp.dot(x, jnp.eye(x.shape[-1], dtype=x.dtype), precision=precision)

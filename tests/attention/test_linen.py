@@ -8,12 +8,15 @@ import pytest
 
 import jdrop.linen
 from tests.support import KEY, assert_close
-from tests.support.flax_attention import PADDING, AttentionFunctions, X
+from tests.support.attention import alibi
+from tests.support.flax_attention import PADDING, AttentionFunctions, X, alibi_bias
 
 layer = functools.partial(
     nn.MultiHeadAttention, 2, dropout_rate=0.5, attention_fn=jdrop.linen.attention_fn
 )
 flax_layer = functools.partial(layer, attention_fn=nn.dot_product_attention, deterministic=True)
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
 @pytest.fixture
@@ -55,12 +58,26 @@ def test_custom_einsums_are_used_under_the_same_mask(variables):
     assert_close(doubled, 2 * plain)
 
 
-def test_decoding_equals_the_causal_pass(variables):
-    model = layer(deterministic=True, decode=True)
+def test_einsum_dot_general_is_used():
+    def doubling(*args, **kwargs):
+        return 2 * jax.lax.dot_general(*args, **kwargs)
+
+    args = [X.reshape(2, 9, 2, 4)] * 3
+    want = nn.dot_product_attention(*args, einsum_dot_general=doubling)
+    assert_close(jdrop.linen.attention_fn(*args, einsum_dot_general=doubling), want)
+
+
+@pytest.mark.parametrize(
+    "bound", [{}, {"is_causal": True}, {"score_fn": alibi}], ids=["plain", "causal", "alibi"]
+)
+def test_decoding_equals_the_causal_pass(variables, bound):
+    attention_fn = functools.partial(jdrop.linen.attention_fn, **bound)
+    model = layer(deterministic=True, decode=True, attention_fn=attention_fn)
     cache, steps = {"cache": jax.jit(model.init)(KEY, X)["cache"]}, []
     step = jax.jit(functools.partial(model.apply, mutable="cache"))
     for i in range(X.shape[1]):
         out, cache = step(variables | cache, X[:, i : i + 1])
         steps.append(out)
-    want = flax_layer().apply(variables, X, mask=nn.make_causal_mask(X[..., 0]))
+    biased = functools.partial(nn.dot_product_attention, bias=alibi_bias(2) * ("score_fn" in bound))
+    want = flax_layer(attention_fn=biased).apply(variables, X, mask=nn.make_causal_mask(X[..., 0]))
     assert_close(np.concatenate(steps, 1), want)

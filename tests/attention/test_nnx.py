@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 from flax import nnx
@@ -5,7 +7,10 @@ from flax.nnx.nn import attention as flax_attention
 
 import jdrop.nnx
 from tests.support import assert_close
-from tests.support.flax_attention import PADDING, AttentionFunctions, X
+from tests.support.attention import alibi
+from tests.support.flax_attention import PADDING, AttentionFunctions, X, alibi_bias
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
 @pytest.fixture
@@ -39,8 +44,32 @@ def test_training_draws_anew_and_honours_broadcast_dropout(shared):
     assert np.allclose(first[0], first[1], atol=1e-6) == shared
 
 
-def test_decoding_equals_the_causal_pass():
-    model = layer(decode=True)
+@pytest.mark.parametrize("score_fn", [None, alibi], ids=["plain", "alibi"])
+def test_decoding_equals_the_causal_pass(score_fn):
+    model = layer(functools.partial(jdrop.nnx.attention_fn, score_fn=score_fn), decode=True)
     model.init_cache(X.shape)
-    steps = [model(X[:, i : i + 1]) for i in range(X.shape[1])]
-    assert_close(np.concatenate(steps, 1), layer(nnx.dot_product_attention)(X, is_causal=True))
+    steps = [model(X[:, i : i + 1], is_causal=True) for i in range(X.shape[1])]
+    biased = functools.partial(nnx.dot_product_attention, bias=alibi_bias(4) * bool(score_fn))
+    assert_close(np.concatenate(steps, 1), layer(biased)(X, is_causal=True))
+
+
+def test_a_bound_score_fn_trains_a_parameter_of_the_model():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.attention, self.slope = layer(), nnx.Param(np.float32(0.5))
+
+    def ours(model):
+        def score_fn(logits, *at):
+            return logits + model.slope[...] * alibi(0 * logits, *at)
+
+        model.attention.attention_fn = functools.partial(jdrop.nnx.attention_fn, score_fn=score_fn)
+        return (model.attention(X) ** 2).sum()
+
+    def flaxs(model):
+        bias = model.slope[...] * alibi_bias(4)
+        model.attention.attention_fn = functools.partial(nnx.dot_product_attention, bias=bias)
+        return (model.attention(X) ** 2).sum()
+
+    got, want = (nnx.grad(loss)(Model())["slope"][...] for loss in (ours, flaxs))
+    assert want != 0
+    assert_close(got, want)

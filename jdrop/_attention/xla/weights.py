@@ -1,0 +1,114 @@
+"""One tile's operands, logits and dropout mask, which both passes compute alike."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jdrop import _xla
+from jdrop._attention.back_end import Shape
+from jdrop._attention.spec import Scoring, all_of
+from jdrop._attention.tile import KEYS, QUERIES, WEIGHTS, Tile
+from jdrop._attention.xla.grid import Grid
+from jdrop._packed import from_words
+from jdrop._stream.decision import mask_words
+from jdrop._stream.packing import WORD, packed_axis, word_grid
+from jdrop._xla.products import contract
+
+
+@jax.jit(static_argnames=("shape", "sizes", "aligned"))
+def draw_box(
+    key: Array, rate: Array, starts: list[Array], shape: Shape, sizes: Shape, aligned: bool
+) -> Array:
+    """A box of the mask of `shape`, as bools. Unless `aligned`, it may start inside a word."""
+    axis = packed_axis(shape)
+    first_words, covered = list(starts), list(sizes)
+    first_words[axis] = starts[axis] // WORD
+    covered[axis] += 0 if aligned else WORD
+
+    def words(drawn: Shape) -> Array:
+        return mask_words(key, rate, shape, axis, list(zip(first_words, drawn, strict=True)))
+
+    packed = _xla.words_in_own_kernel(words, word_grid(covered, axis), axis)
+    keep = from_words(packed, covered, axis).unpack()
+    return (
+        keep if aligned else lax.dynamic_slice_in_dim(keep, starts[axis] % WORD, sizes[axis], axis)
+    )
+
+
+class Weights:
+    """Computes the tiles of one grid."""
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid, self.call = grid, grid.call
+        self.dtype = self.call.spec.scoring.scale.dtype
+        # A CPU multiplies half precision no faster, so it may as well not round.
+        self.operand_dtype = self.dtype if grid.on_cpu else self.call.query.dtype
+        self.logits_dtype = self.operand_dtype if self.call.may_round_logits else self.dtype
+        self.kept_scale = 1 if self.call.dropout is None else self.call.dropout.kept_scale
+        self.keys_in_use = self._keys_in_use()
+
+    def _keys_in_use(self) -> Array | None:
+        """Shaped to broadcast against the keys."""
+        whole = Tile({}, {})
+        keys = self.grid.first(whole, "s") + self.grid.indices(whole, "s")
+        in_use = self.call.spec.visibility.keys_in_use(self.grid.ends(whole, "t"), keys)
+        if in_use is None:
+            return None
+        batch, heads, _, length = in_use.shape
+        groups = in_use.reshape(batch, min(heads, self.grid.length["k"]), -1, length, 1)
+        return groups.any(2).swapaxes(1, 2)
+
+    def product(self, left: Array, right: Array, layouts: tuple[str, str, str]) -> Array:
+        """A matrix product, with the layouts of its operands and then of its result."""
+        dtype = self.logits_dtype if layouts[-1] == WEIGHTS else self.dtype
+        left, right = left.astype(self.operand_dtype), right.astype(self.operand_dtype)
+        key_heads, precision = self.grid.size["k"], self.call.precision
+        return contract(left, right, layouts, key_heads, precision, dtype).astype(self.dtype)
+
+    def keys_and_values(self, tile: Tile) -> tuple[Array, Array]:
+        """A tile's, with the slots that no query reads cleared."""
+        key, value = tile.read(self.call.key, KEYS), tile.read(self.call.value, KEYS)
+        if self.keys_in_use is None:
+            return key, value
+        in_use = tile.read(self.keys_in_use, KEYS)
+        return jnp.where(in_use, key, 0), jnp.where(in_use, value, 0)
+
+    def scaled_products(self, query: Array, key: Array) -> Array:
+        """Each query times each key, times the scale."""
+        scale, layouts = self.call.spec.scoring.scale, (QUERIES, KEYS, WEIGHTS)
+        # Scaling the queries is less work, but the product may round what it is given.
+        if self.grid.on_cpu or self.call.may_round_logits:
+            return self.product(query.astype(self.dtype) * scale, key, layouts)
+        return self.product(query, key, layouts) * scale
+
+    def scores(self, tile: Tile, scaled_products: Array, scoring: Scoring) -> Array:
+        """A tile's logits under its part of a `Scoring`, before any key is hidden."""
+        spec = dataclasses.replace(tile.read_spec(self.call.spec), scoring=scoring)
+        return spec.scores(scaled_products, self.grid.positions(tile))
+
+    def hide(self, tile: Tile, logits: Array) -> Array:
+        """`logits`, with -inf wherever a key is hidden, and in the padding."""
+        grid, at = self.grid, self.grid.positions(tile)
+        seen = jax.tree.map(tile.read, self.call.spec.visibility).sees(at.query, at.key)
+        real = [grid.indices(tile, axis) < grid.length[axis] for axis in "ts" if grid.padding(axis)]
+        seen = all_of(real if seen is None else [seen, *real])
+        return logits if seen is None else jnp.where(seen, logits, -np.inf)
+
+    def keep(self, tile: Tile) -> Array | None:
+        """A tile's dropout mask."""
+        if (dropout := self.call.dropout) is None:
+            return None
+        whole = dict(zip(WEIGHTS, dropout.shape, strict=True))
+        starts = [jnp.int32(0 if whole[a] == 1 else self.grid.first(tile, a)) for a in WEIGHTS]
+        sizes = tuple(min(whole[axis], self.grid.size[axis]) for axis in WEIGHTS)
+        packed = WEIGHTS[packed_axis(dropout.shape)]
+        aligned = whole[packed] <= (own := self.grid.length[packed]) or own % WORD == 0
+        return draw_box(dropout.key, dropout.rate, starts, dropout.shape, sizes, aligned)
+
+
+def only_kept(keep: Array | None, x: Array) -> Array:
+    """`x`, with 0 where a weight is dropped."""
+    return x if keep is None else jnp.where(keep, x, 0)
