@@ -20,7 +20,7 @@ def _mesh_axes(x: Array) -> list[Axes]:
     """The Explicit mesh axes that split each of an array's axes."""
     sharding = meshes.explicit(x)
     entries = [None] * x.ndim if sharding is None else list(sharding.spec)
-    return [meshes._names(entry) for entry in entries]
+    return [meshes.axis_names(entry) for entry in entries]
 
 
 def _with_key_heads_for(shards: int, call: Call) -> Call:
@@ -40,7 +40,7 @@ def _with_key_heads_for(shards: int, call: Call) -> Call:
 
 
 def _entries(spec: P) -> Axes:
-    return tuple(name for entry in spec for name in meshes._names(entry))
+    return tuple(name for entry in spec for name in meshes.axis_names(entry))
 
 
 def on_each_device(inner: BackEnd, call: Call) -> tuple[BackEnd, Call]:
