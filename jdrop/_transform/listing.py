@@ -33,7 +33,8 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         line = next((line for traceback in self.tracebacks for line in _user_lines(traceback)), "")
-        path = "/".join(self.scopes)
+        # Equinox's own scopes name classes, which the attributes beside them make redundant.
+        path = "/".join(scope for scope in self.scopes if not scope.startswith("eqx.nn."))
         return f"{path} ({line})" if path and line else path or line or "an unknown place"
 
 

@@ -1,6 +1,6 @@
 """Naming the modules of the libraries that do not name them in a traced program.
 
-Linen and Haiku open a `jax.named_scope` for each module. NNX, Equinox and Keras do not, so while
+Linen, Haiku and Keras open a `jax.named_scope` for each module. NNX and Equinox do not, so while
 `sites` traces, a profile hook opens one for each call of their modules.
 """
 
@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import jax
 
 _BASES = {("flax.nnx.module", "Module"), ("equinox._module._module", "Module")}
-_KERAS_BASE = ("keras.src.layers.layer", "Layer")
 
 
 class _Call(NamedTuple):
@@ -30,8 +29,8 @@ def _children(module: object) -> Iterator[tuple[str, object]]:
         yield from ((str(index), child) for index, child in enumerate(items))
 
 
-def _bases(value: object) -> set[tuple[str, str]]:
-    return {(base.__module__, base.__name__) for base in type(value).__mro__}
+def _is_module(value: object) -> bool:
+    return any((base.__module__, base.__name__) in _BASES for base in type(value).__mro__)
 
 
 def _path(parent: object, module: object) -> str | None:
@@ -40,7 +39,7 @@ def _path(parent: object, module: object) -> str | None:
     for path, value in pending:
         if value is module:
             return path.removeprefix("/")
-        holds_modules = isinstance(value, dict | list | tuple) or _bases(value) & _BASES
+        holds_modules = isinstance(value, dict | list | tuple) or _is_module(value)
         if holds_modules and id(value) not in seen:
             seen.add(id(value))
             pending += [(f"{path}/{name}", child) for name, child in _children(value)]
@@ -59,13 +58,11 @@ def named_modules() -> Iterator[None]:
         if event == "return" and calls and calls[-1].frame is frame:
             calls.pop().scope.__exit__(None, None, None)
         elif event == "call" and frame.f_code.co_name == "__call__":
-            module: Any = frame.f_locals.get("self")
+            module = frame.f_locals.get("self")
             parent = calls[-1].module if calls else None
-            bases = _bases(module)
-            if module is parent or not (bases & _BASES or _KERAS_BASE in bases):
+            if module is parent or not _is_module(module):
                 return
-            name = module.name if _KERAS_BASE in bases else _path(parent, module)
-            scope = jax.named_scope(name or type(module).__name__)
+            scope = jax.named_scope(_path(parent, module) or type(module).__name__)
             scope.__enter__()
             calls.append(_Call(frame, module, scope))
 
