@@ -1,0 +1,208 @@
+"""Watching a function run, with no second trace: its draws, and the rules that it leaves behind.
+
+A custom derivative's rules stay Python until a transform needs them, often after the function has
+returned. Whatever context the function ran in is then gone, unless the rules take it with them.
+
+A second trace would show both, but a rule that closes over one of the function's values would then
+hold a dead tracer. So a trace with no tracers of its own hands each primitive straight on.
+"""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core, linear_util, source_info_util
+
+from jdrop._transform import bernoulli
+from jdrop._transform.listing import Draw, Place, has_draws, list_draws
+from jdrop._transform.programs import inner_programs, opened
+
+Program = core.Jaxpr | core.ClosedJaxpr
+
+_RULES_THAT_GIVE_PROGRAMS = ("fwd_jaxpr_thunk", "jvp_jaxpr_fun")
+# Their rules call none of the user's code, but `jax.custom_gradient`'s do.
+_LIBRARIES = tuple(
+    os.path.dirname(file) + os.sep for file in (jax.__file__, os.path.dirname(__file__))
+)
+_CUSTOM_GRADIENT = jax.custom_gradient.__code__.co_filename
+
+
+class Context(NamedTuple):
+    """A context for rules to run in. Entering it twice must do no more than entering it once."""
+
+    enter: Callable[[], AbstractContextManager[object]]
+    effect: Hashable
+    """Equal for contexts that do the same."""
+
+
+def is_eager() -> bool:
+    """Whether no transform is running, so that no rule can be called later."""
+    current = core.find_top_trace(())
+    with jax.core.eval_context():
+        return current is core.find_top_trace(())
+
+
+@contextlib.contextmanager
+def watching(context: Context, on_draw: Callable[[Draw], None] | None = None) -> Iterator[None]:
+    """Enters `context`, now and in each rule met on the way, and reports each draw.
+
+    A reported draw has only its place and who draws it.
+    """
+    watcher = _Watcher(context, on_draw)
+    try:
+        with context.enter(), core.set_current_trace(watcher):
+            yield
+    finally:  # JAX's caches keep the watcher, and these two may hold tracers.
+        del watcher._context, watcher._on_draw
+
+
+def _is_users(debug_info: Any) -> bool:
+    file = debug_info.func_filename or ""
+    return file == _CUSTOM_GRADIENT or not file.startswith(_LIBRARIES)
+
+
+def _calling_inside(function: Any, enter: Callable[[], AbstractContextManager[object]]) -> Any:
+    """`function`, as the same kind of object, called inside a context."""
+
+    def call(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with enter():
+            return inner(*args, **kwargs)
+
+    if isinstance(function, linear_util.WrappedFun):
+        return linear_util.transformation2(call)(function)
+    return lambda *args, **kwargs: call(function, *args, **kwargs)
+
+
+class _Watcher(jax.core.Trace):
+    """Stands in for the trace that was current, and passes everything to it."""
+
+    def __init__(self, context: Context, on_draw: Callable[[Draw], None] | None) -> None:
+        super().__init__()
+        self.parent_trace: Any = core.find_top_trace(())
+        self.requires_low = self.parent_trace.requires_low
+        self._context, self._on_draw = context, on_draw
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.parent_trace, name)
+
+    def stage_value(self, val: Any) -> Any:
+        return self.parent_trace.stage_value(val)
+
+    def process_primitive(self, primitive: core.Primitive, args: Any, params: Any, /) -> Any:
+        if self._on_draw is not None:
+            for draw in _draws(primitive, params):
+                self._on_draw(draw)
+        return self.parent_trace.process_primitive(primitive, args, _carry(params, self._context))
+
+    def _watched(self, function: Any) -> Any:
+        """The parent calls a function under a new trace, which needs a watcher of its own."""
+        # The closure must not hold self, which would keep the parent trace alive.
+        context, on_draw = self._context, self._on_draw and _from_here(self._on_draw)
+        return _calling_inside(function, lambda: watching(context, on_draw))
+
+    def _watched_if_users(self, fun: Any, *rules: Any) -> Sequence[Any]:
+        if not _is_users(fun.debug_info):
+            return fun, *rules
+        return [self._watched(function) for function in (fun, *rules)]
+
+    def process_custom_jvp_call(
+        self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **params: Any
+    ) -> Any:
+        fun, jvp = self._watched_if_users(fun, jvp)
+        return self.parent_trace.process_custom_jvp_call(primitive, fun, jvp, args, **params)
+
+    def process_custom_vjp_call(
+        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **params: Any
+    ) -> Any:
+        fun, fwd, bwd = self._watched_if_users(fun, fwd, bwd)
+        return self.parent_trace.process_custom_vjp_call(primitive, fun, fwd, bwd, args, **params)
+
+    def process_shard_map(self, primitive: Any, fun: Any, args: Any, /, **params: Any) -> Any:
+        return self.parent_trace.process_shard_map(primitive, self._watched(fun), args, **params)
+
+    def process_call(self, primitive: Any, fun: Any, args: Any, params: Any, /) -> Any:
+        return self.parent_trace.process_call(primitive, self._watched(fun), args, params)
+
+
+def _here() -> Place:
+    """The named scopes that are open, and the traceback."""
+    info = source_info_util.current()
+    return Place().at(core.new_jaxpr_eqn([], [], core.primitives.jit_p, {}, core.no_effects, info))
+
+
+def _from_here(on_draw: Callable[[Draw], None]) -> Callable[[Draw], None]:
+    """Puts back the scopes that are open now, which a new trace may hide."""
+    outer = _here().scopes
+
+    def report(draw: Draw) -> None:
+        scopes = draw.place.scopes
+        scopes = scopes if scopes[: len(outer)] == outer else outer + scopes
+        on_draw(draw._replace(place=draw.place._replace(scopes=scopes)))
+
+    return report
+
+
+def _draws(primitive: core.Primitive, params: dict[str, Any]) -> Iterator[Draw]:
+    """The draws in the programs that one call of a primitive holds."""
+    eqn = core.new_jaxpr_eqn([], [], primitive, params, core.no_effects)
+    if sampler := bernoulli.sampler(eqn):
+        draws = [Draw(Place(), (), None, "jax.random")] if sampler == "bernoulli" else []
+    elif not has_draws(eqn):
+        return
+    else:
+        draws = [draw for program in inner_programs(eqn) for draw in list_draws(program)]
+    for draw in draws:
+        here = _here()
+        scopes, tracebacks = draw.place
+        yield draw._replace(place=Place(here.scopes + scopes, tracebacks + here.tracebacks))
+
+
+# JAX compiles each distinct program once, so one program must always give the same new one.
+# `None` stands for a program that stays as it is, which would otherwise keep itself alive.
+_CARRIED: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+
+def _carry(value: Any, context: Context) -> Any:
+    """A program, or a primitive's parameters, whose rules run in `context`.
+
+    If it holds none of the user's rules, it is the same object.
+    """
+    if isinstance(value, Program):
+        known = _CARRIED.setdefault(value, {})
+        if not known or (context.effect not in known and any(known.values())):
+            known[context.effect] = _program_that_carries(value, context)
+        return known.get(context.effect) or value
+    if isinstance(value, dict):
+        new = {name: _carry(item, context) for name, item in value.items()}
+        if "call_jaxpr" in value and _is_users(opened(value["call_jaxpr"]).debug_info):
+            new |= _rules_that_carry(value, context)
+        return value if all(new[name] is item for name, item in value.items()) else new
+    if type(value) is tuple:  # The branches of a cond.
+        items = tuple(_carry(item, context) for item in value)
+        return value if all(a is b for a, b in zip(items, value, strict=True)) else items
+    return value
+
+
+def _program_that_carries(program: Program, context: Context) -> Program | None:
+    jaxpr = opened(program)
+    pairs = [(eqn, _carry(eqn.params, context)) for eqn in jaxpr.eqns]
+    if all(params is eqn.params for eqn, params in pairs):
+        return None
+    new = jaxpr.replace(eqns=[eqn.replace(params=params) for eqn, params in pairs])
+    return new if program is jaxpr else program.replace(jaxpr=new)
+
+
+def _rules_that_carry(params: dict[str, Any], context: Context) -> dict[str, Any]:
+    def trace_rule(thunk: Callable[..., Any], *args: Any) -> Any:
+        with context.enter():
+            return _carry(thunk(*args), context)
+
+    names = params.keys() & _RULES_THAT_GIVE_PROGRAMS
+    rules = {name: linear_util.transformation2(trace_rule)(params[name]) for name in names}
+    if "bwd" in params:
+        rules["bwd"] = _calling_inside(params["bwd"], lambda: watching(context))
+    return rules
