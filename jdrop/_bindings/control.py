@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -38,22 +40,26 @@ def _either(first: Flag, second: Flag) -> Flag:
     return first | second
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Change:
     """The checked arguments of one `with_dropout`."""
 
-    rate: Rate | None
-    scale: Rate | None
-    off: Flag
+    rate: Rate | None = dataclasses.field(compare=False)
+    scale: Rate | None = dataclasses.field(compare=False)
+    off: Flag = dataclasses.field(compare=False)
+    effect: Hashable
+    """What it is in jit's cache key: its values, unless one is an array, which equals nothing."""
 
     @classmethod
     def of(cls, rate: object, scale: object, off: object) -> "Change":
         """Checks the arguments."""
-        return cls(
+        values = (
             None if rate is None else Switch.of_layer(rate).rate,
             None if scale is None else _checked_scale(scale),
             checks.flag(off, "off"),
         )
+        has_array = any(isinstance(value, Array) for value in values)
+        return cls(*values, effect=object() if has_array else values)
 
     def adjust(self, switch: Switch) -> Switch:
         """A layer's rate and flag after this change."""
@@ -61,17 +67,6 @@ class Change:
         if self.scale is not None:
             rate = _times(rate, self.scale)
         return Switch(rate, _either(switch.deterministic, self.off))
-
-    # A change is part of jit's cache key, where an array can only stand for itself.
-    def _key(self) -> tuple[object, ...]:
-        values = self.rate, self.scale, self.off
-        return tuple((Array, id(value)) if isinstance(value, Array) else value for value in values)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Change) and self._key() == other._key()
-
-    def __hash__(self) -> int:
-        return hash(self._key())
 
 
 def _checked_scale(scale: object) -> Rate:
@@ -92,12 +87,51 @@ class Control:
     changes: tuple[Change, ...] = ()
     records: bool = False
 
-    def then(self, later: "Control") -> "Control":
-        """This control, followed by another."""
-        return Control(self.changes + later.changes, self.records or later.records)
-
     def adjust(self, switch: Switch) -> Switch:
         """A layer's rate and flag after every change."""
         for change in self.changes:
             switch = change.adjust(switch)
         return switch
+
+
+Path = tuple[Any, ...]
+Only = Callable[[Path, Any], bool]
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """One call of `with_dropout`, or with no change, of `with_masks`."""
+
+    change: Change | None
+    only: Only | None
+
+    def __post_init__(self) -> None:
+        if self.only is not None and (isinstance(self.only, type) or not callable(self.only)):
+            raise TypeError(
+                f"only must be a function of a layer's path and the layer, got "
+                f"{checks.describe(self.only)}. An example is lambda path, layer: 'head' in path."
+            )
+
+    @property
+    def effect(self) -> Hashable:
+        """What it is in jit's cache key."""
+        return self.change and self.change.effect, self.only
+
+    def covers(self, path: Path, module: object) -> bool:
+        """Whether it applies to this layer."""
+        return self.only is None or bool(self.only(path, module))
+
+    def after(self, earlier: Control) -> Control:
+        """A layer's control, with this request added."""
+        if self.change is None:
+            return Control(earlier.changes, records=True)
+        return Control((*earlier.changes, self.change), earlier.records)
+
+
+def control_of(requests: Iterable[Request], path: Path, module: object) -> Control:
+    """What these requests ask of one layer."""
+    control = Control()
+    for request in requests:
+        if request.covers(path, module):
+            control = request.after(control)
+    return control

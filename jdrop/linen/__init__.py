@@ -7,6 +7,7 @@ _require_flax("linen")
 
 from jdrop.linen._attention import attention_fn, dot_product_attention_weights
 from jdrop.linen._cells import RecurrentDropoutCell, ZoneoutCell
+from jdrop.linen._control import with_dropout, with_masks
 from jdrop.linen._convert import convert
 from jdrop.linen._dropout import Dropout
 from jdrop.linen._monte_carlo import mc_moments, mc_samples
@@ -40,4 +41,6 @@ __all__ = [
     "dot_product_attention_weights",
     "mc_moments",
     "mc_samples",
+    "with_dropout",
+    "with_masks",
 ]

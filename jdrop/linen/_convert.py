@@ -1,25 +1,25 @@
 """Adopting jdrop in an existing Linen model."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from flax import linen as nn
 
-from jdrop._bindings import conversion, operations
+from jdrop._attention.attend import Implementation
+from jdrop._bindings import conversion
 from jdrop._bindings.conversion import Kind, Options
 from jdrop._core import checks
 from jdrop._core.meshes import AxisName
-from jdrop.linen._attention import attention_fn
-from jdrop.linen._intercept import intercepting, overriding
-from jdrop.linen._layer import run
+from jdrop._transform import watch
+from jdrop.linen._intercept import intercepting
+from jdrop.linen._interceptor import Interceptor, Plan
 
-LINEN = conversion.Api(
-    nn.Dropout,
-    (nn.MultiHeadDotProductAttention, nn.MultiHeadAttention, nn.SelfAttention),
-    nn.dot_product_attention,
-    attention_fn,
-)
+
+def _mode(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    """What usually decides which layers a call runs: its flags, its method and its keywords."""
+    flags = [value for value in (*args, *kwargs.values()) if isinstance(value, bool | str)]
+    return tuple(flags), tuple(name for name, value in kwargs.items() if value is not None)
 
 
 class Converted:
@@ -28,16 +28,18 @@ class Converted:
     Its other attributes are the original's, which is `module`.
     """
 
-    def __init__(self, module: nn.Module, options: Options) -> None:
+    def __init__(self, module: nn.Module, plan: Plan, *, is_whole_model: bool = True) -> None:
         self.module = module
-        self._options = options
-        self._attention_fn = options.bind(attention_fn)
+        self._plan = plan
         self._reported: set[str] = set()
-        self._has_run = False
+        self._modes_seen: set[Hashable] = set()
+        self._must_find_layers = is_whole_model
 
     def apply(self, *args: Any, **kwargs: Any) -> Any:
         """The model's `apply`."""
-        return self._run(self.module.apply, args, kwargs)
+        return self._run(
+            self.module.apply, args, kwargs, watch_draws=self._may_draw_anew(args, kwargs)
+        )
 
     def init(self, *args: Any, **kwargs: Any) -> Any:
         """The model's `init`."""
@@ -57,65 +59,65 @@ class Converted:
             raise AttributeError(name)
         return getattr(self.module, name)
 
-    def _drop(
+    def _may_draw_anew(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Watching slows eager operations, so of the eager calls only each mode's first is."""
+        if not watch.is_eager():
+            return True
+        mode = _mode(args, kwargs)
+        is_new = mode not in self._modes_seen
+        self._modes_seen.add(mode)
+        return is_new
+
+    def _run(
         self,
-        module: nn.Dropout,
-        inputs: Any,
-        deterministic: Any = None,
-        rng: Any = None,
+        method: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        watch_draws: bool = False,
     ) -> Any:
-        operation = operations.Dropout(
-            module.rate,
-            broadcast_dims=module.broadcast_dims,
-            axis_name=self._options.axis_name,
-            forward_mode=self._options.forward_mode,
-        )
-        return run(operation, module, inputs, deterministic, rng, None, False)
-
-    def _run(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        skips: set[str] = set()
-        converted = False
-
-        def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-            nonlocal converted
-            module = context.module
-            if context.method_name != "__call__":
-                return call(*args, **kwargs)
-            kind = LINEN.kind(module)
-            if kind is Kind.FLAX_DROPOUT:
-                converted = True
-                return self._drop(module, *args, **kwargs)
-            if kind is Kind.FLAX_ATTENTION:
-                converted = True
-                with overriding(module, "attention_fn", self._attention_fn):
-                    return call(*args, **kwargs)
-            if kind in (Kind.SUBCLASS, Kind.CUSTOM_ATTENTION):
-                skips.add(conversion.skipped(kind, module.path, module))
-            return call(*args, **kwargs)
-
-        with intercepting(intercept, self._options):
+        interceptor = Interceptor(self._plan)
+        on_draw = interceptor.note_draw if watch_draws else None
+        with intercepting(interceptor, self._plan.effect, on_draw):
             result = method(*args, **kwargs)
-        nothing = [] if converted or self._has_run else [conversion.NOTHING_FOUND]
-        for message in sorted(skips - self._reported) + nothing:
+        messages = sorted(interceptor.warnings - self._reported)
+        self._reported |= interceptor.warnings
+        if self._must_find_layers:
+            messages += self._what_is_missing(interceptor.kinds)
+            self._must_find_layers = False
+        for message in messages:
             warnings.warn(message, stacklevel=3)
-        self._reported |= skips
-        self._has_run = True
         return result
+
+    def _what_is_missing(self, kinds: set[Kind]) -> list[str]:
+        """These are no errors, because another call may run other layers."""
+        options = self._plan.options
+        if options.implementation is not None and Kind.FLAX_ATTENTION not in kinds:
+            return [options.unused_implementation()]
+        if self._plan.requests:
+            # With dropout off, a layer in a cached trace leaves no sign of itself.
+            is_off = any(r.change and r.change.off is True for r in self._plan.requests)
+            return [] if kinds or is_off else [conversion.NO_LAYER_FOUND]
+        return [] if kinds & conversion.CONVERTED else [conversion.NOTHING_FOUND]
 
 
 def convert(
-    model: nn.Module, *, axis_name: AxisName = None, forward_mode: bool = False
+    model: nn.Module,
+    *,
+    axis_name: AxisName = None,
+    forward_mode: bool = False,
+    implementation: Implementation = None,
 ) -> Converted:
     """Wraps a model so that it runs jdrop's `Dropout` and `attention_fn` in place of Flax's.
 
-    The variables and the keys are the original's. Subclasses and custom attention functions
-    are left as they are. Linen builds its layers as it runs, so the warning for each, or for
-    finding nothing to convert, comes from the first call.
+    The variables and the keys are the original's. Subclasses, custom attention functions and
+    direct calls of `jax.random.bernoulli` are left as they are. Linen builds its layers as it
+    runs, so the warning for each, or for finding nothing to convert, comes from a call.
 
     Args:
         model: The outermost module. It is not changed.
         axis_name: As in `jdrop.dropout`, for every converted layer.
         forward_mode: As in `jdrop.dropout`, for every converted layer.
+        implementation: As in `jdrop.dot_product_attention`, for every converted attention layer.
 
     Returns:
         An object with the model's `apply`, `init`, `init_with_output` and fields. It is no
@@ -134,4 +136,4 @@ def convert(
             f"model must be a flax.linen.Module, got {checks.describe(model)}. Pass the module "
             "itself, not its class, its variables or a converted model."
         )
-    return Converted(model, Options.of(axis_name, forward_mode))
+    return Converted(model, Plan(Options.of(axis_name, forward_mode, implementation)))

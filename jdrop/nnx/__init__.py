@@ -7,6 +7,7 @@ _require_flax("nnx")
 
 from jdrop.nnx._attention import attention_fn, dot_product_attention_weights
 from jdrop.nnx._cells import RecurrentDropoutCell, ZoneoutCell
+from jdrop.nnx._control import with_dropout, with_masks
 from jdrop.nnx._convert import convert
 from jdrop.nnx._dropout import Dropout
 from jdrop.nnx._layer import DropoutRate
@@ -42,4 +43,6 @@ __all__ = [
     "dot_product_attention_weights",
     "mc_moments",
     "mc_samples",
+    "with_dropout",
+    "with_masks",
 ]

@@ -47,6 +47,17 @@ def read_rate(rate: ArrayLike | nnx.Variable) -> ArrayLike:
     return rate.get_value() if isinstance(rate, nnx.Variable) else rate
 
 
+def first_flag(given: ArrayLike | None, held: ArrayLike | None, layer: str) -> ArrayLike:
+    """The call's `deterministic`, or else the layer's."""
+    flag = held if given is None else given
+    if flag is None:
+        raise ValueError(
+            f"deterministic is None in both the constructor and the call of {layer}. Pass it to "
+            "either, or use train(), eval() or nnx.view."
+        )
+    return flag
+
+
 def own_stream(rngs: object, collection: str) -> nnx.RngStream | None:
     """The stream that a layer forks from its `rngs` argument."""
     if isinstance(rngs, nnx.Rngs):
@@ -89,13 +100,7 @@ class Stochastic(nnx.Module, layers.Layer):
             self.deterministic = deterministic
 
     def _flag(self, given: ArrayLike | None = None) -> ArrayLike:
-        flag = self.deterministic if given is None else given
-        if flag is None:
-            raise ValueError(
-                f"deterministic is None in both the constructor and the call of "
-                f"{type(self).__name__}. Pass it to either, or use train(), eval() or nnx.view."
-            )
-        return flag
+        return first_flag(given, self.deterministic, type(self).__name__)
 
     def _next_key(self, given: KeySource = None) -> Array:
         source = self.rngs if given is None else given
@@ -107,7 +112,8 @@ class Stochastic(nnx.Module, layers.Layer):
         if key is None:
             raise ValueError(
                 f"rngs is None in both the constructor and the call of {type(self).__name__}, "
-                "but dropout is active. Pass rngs=nnx.Rngs(0) to either, or call eval()."
+                "but dropout is active. Pass rngs=nnx.Rngs(0) to either or to with_dropout, or "
+                "call eval()."
             )
         return key
 

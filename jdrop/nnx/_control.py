@@ -1,0 +1,129 @@
+"""All of an NNX model's dropout at once: its rates, and its masks."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from flax import nnx
+from jax.typing import ArrayLike
+
+from jdrop._bindings import conversion
+from jdrop._bindings.control import Change, Control, Only, Path, Request
+from jdrop._bindings.conversion import Kind, Options
+from jdrop._core import checks
+from jdrop.nnx._convert import NNX, Model, convert_in_place, hidden_sites, modules
+from jdrop.nnx._layer import Stochastic, own_stream
+from jdrop.nnx._stand_ins import Bridge, ControlledAttention
+
+Streams = nnx.Rngs | nnx.RngStream | None
+
+
+def _view(model: Model, request: Request, rngs: Streams = None) -> Model:
+    if not modules(model):
+        raise TypeError(
+            f"model must be an nnx.Module, or a tuple, list or dict of them; got "
+            f"{checks.describe(model)}. For a Linen module, use jdrop.linen."
+        )
+    view = nnx.clone(model, variables=False, graph=True)
+    found = modules(view)
+    messages, reached = [], False
+    module: Any
+    for path, module in found:
+        convert_in_place(module, Options())
+        kind, signs = NNX.kind(module), list(hidden_sites(path, module))
+        is_layer = kind is not Kind.OTHER or isinstance(module, Bridge)
+        if not (is_layer or signs) or not request.covers(path, module):
+            continue
+        messages += [f"with_dropout and with_masks cannot reach {sign}" for sign in signs]
+        reached |= is_layer
+        if isinstance(module, Bridge):
+            requests = (*module.to_nnx__plan.requests, Request(request.change, only=None))
+            module.to_nnx__plan = dataclasses.replace(module.to_nnx__plan, requests=requests)
+        elif is_layer:
+            NNX.check_controllable(kind, request.after(Control()), path, module)
+            if isinstance(module, nnx.MultiHeadAttention):
+                module.__class__ = ControlledAttention
+            module._control = request.after(module._control)
+            if module.rngs is None and rngs is not None:
+                module.rngs = nnx.data(_new_stream(rngs, path, module, found))
+    for message in messages if reached else [*messages, conversion.NO_LAYER_FOUND]:
+        warnings.warn(message, stacklevel=3)
+    return view
+
+
+def _new_stream(
+    rngs: Streams, path: Path, layer: Any, others: Sequence[tuple[Path, nnx.Module]]
+) -> nnx.RngStream | None:
+    """A stream for a layer that has none, with a key for each layer of a stack."""
+    stream = own_stream(rngs, layer.rng_collection if isinstance(layer, Stochastic) else "dropout")
+    parent = next((module for place, module in others if place == path[:-1]), layer)
+    if keys := nnx.to_flat_state(nnx.state(parent, nnx.RngKey, graph=True)).leaves:
+        stack = min((key.shape for key in keys), key=len)  # The model may split them at each call.
+    else:
+        stack = () if isinstance(layer, Stochastic) else layer.query.kernel.shape[:-3]
+    return stream.split(stack) if stream is not None and stack else stream
+
+
+def with_dropout(
+    model: Model,
+    *,
+    rate: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    off: ArrayLike = False,
+    only: Only | None = None,
+    rngs: Streams = None,
+) -> Model:
+    """A view of a model with every dropout rate set, scaled or switched off.
+
+    It reaches Flax's layers, which it converts, and jdrop's: attention and RNN cells too. The
+    values may be traced, so call it inside `jit`, and a schedule or a sweep compiles once.
+
+    Args:
+        model: A module, or a tuple, list or dict of them. It is not changed.
+        rate: The rate of every layer, in place of its own.
+        scale: A factor for every layer's rate.
+        off: If true, every layer acts as in evaluation. If false, each follows its own flag.
+        only: A function of a layer's path and the layer, true for those to change.
+        rngs: Gives a stream to each layer that has none, such as attention built with
+            `dropout_rate=0`. Without one, such a layer raises if it has to drop.
+
+    Returns:
+        The view. It shares the model's Variables, so the model's streams advance.
+
+    Example:
+        >>> import jdrop.nnx
+        >>> from flax import nnx
+        >>> @nnx.jit
+        ... def predict(model, x, rate):
+        ...     return jdrop.nnx.with_dropout(model, rate=rate)(x)
+        >>> predict(nnx.Dropout(0.5, rngs=nnx.Rngs(0)), jnp.ones(3), 0.0)
+        Array([1., 1., 1.], dtype=float32)
+    """
+    if not isinstance(rngs, Streams):
+        own_stream(rngs, "dropout")  # It raises, even if every layer has a stream.
+    return _view(model, Request(Change.of(rate, scale, off), only), rngs)
+
+
+def with_masks(model: Model, *, only: Only | None = None) -> Model:
+    """A view of a model whose layers sow their masks, for `nnx.capture` to collect.
+
+    It reaches the layers that `with_dropout` does. Each call that may drop adds a `PackedMask` to
+    the layer's `nnx.Intermediate` named `"mask"`.
+
+    Args:
+        model: A module, or a tuple, list or dict of them. It is not changed.
+        only: A function of a layer's path and the layer, true for those to record.
+
+    Returns:
+        The view. It shares the model's Variables, so the model's streams advance.
+
+    Example:
+        >>> import jdrop.nnx
+        >>> from flax import nnx
+        >>> model = jdrop.nnx.with_masks(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+        >>> y, sown = nnx.capture(model, nnx.Intermediate)(jnp.ones(6))
+        >>> bool((y == jnp.where(sown["mask"][0].unpack(), 2, 0)).all())
+        True
+    """
+    return _view(model, Request(None, only))
