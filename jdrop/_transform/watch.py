@@ -8,6 +8,8 @@ hold a dead tracer. So a trace with no tracers of its own hands each primitive s
 """
 
 import contextlib
+import copy
+import functools
 import os
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -23,7 +25,15 @@ from jdrop._transform.programs import inner_programs, opened
 
 Program = core.Jaxpr | core.ClosedJaxpr
 
-_RULES_THAT_GIVE_PROGRAMS = ("fwd_jaxpr_thunk", "jvp_jaxpr_fun")
+# The parameters of the primitives that have rules: the function itself, and its rules.
+_FUNCTIONS = {"call", "call_jaxpr", "callee", "fwd_jaxpr"}
+_RULES_THAT_GIVE_PROGRAMS = {
+    "fun_jaxpr_thunk",
+    "fwd_jaxpr_thunk",
+    "jvp_jaxpr_fun",
+    "transpose_thunk",
+}
+_RULES_THAT_COMPUTE = {"bwd", "fwd", "jvp_rule", "rule"}
 # Their rules call none of the user's code, but `jax.custom_gradient`'s do.
 _LIBRARIES = tuple(
     os.path.dirname(file) + os.sep for file in (jax.__file__, os.path.dirname(__file__))
@@ -65,16 +75,19 @@ def _is_users(debug_info: Any) -> bool:
     return file == _CUSTOM_GRADIENT or not file.startswith(_LIBRARIES)
 
 
-def _calling_inside(function: Any, enter: Callable[[], AbstractContextManager[object]]) -> Any:
-    """`function`, as the same kind of object, called inside a context."""
+def _wrapped(function: Any, caller: Callable[..., Any]) -> Any:
+    """`caller(function, ...)`, as the same kind of object as `function`."""
+    if isinstance(function, linear_util.WrappedFun):
+        return linear_util.transformation2(caller)(function)
+    return functools.update_wrapper(functools.partial(caller, function), function)
 
+
+def _calling_inside(function: Any, enter: Callable[[], AbstractContextManager[object]]) -> Any:
     def call(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with enter():
             return inner(*args, **kwargs)
 
-    if isinstance(function, linear_util.WrappedFun):
-        return linear_util.transformation2(call)(function)
-    return lambda *args, **kwargs: call(function, *args, **kwargs)
+    return _wrapped(function, call)
 
 
 class _Watcher(jax.core.Trace):
@@ -178,8 +191,14 @@ def _carry(value: Any, context: Context) -> Any:
         return known.get(context.effect) or value
     if isinstance(value, dict):
         new = {name: _carry(item, context) for name, item in value.items()}
-        if "call_jaxpr" in value and _is_users(opened(value["call_jaxpr"]).debug_info):
+        if any(
+            _is_users(opened(value[name]).debug_info)
+            for name in value.keys() & _FUNCTIONS
+            if isinstance(value[name], Program)
+        ):
             new |= _rules_that_carry(value, context)
+        elif "_prim" in value:
+            new["_prim"] = _object_that_carries(value["_prim"], context)
         return value if all(new[name] is item for name, item in value.items()) else new
     if type(value) is tuple:  # The branches of a cond.
         items = tuple(_carry(item, context) for item in value)
@@ -201,8 +220,19 @@ def _rules_that_carry(params: dict[str, Any], context: Context) -> dict[str, Any
         with context.enter():
             return _carry(thunk(*args), context)
 
-    names = params.keys() & _RULES_THAT_GIVE_PROGRAMS
-    rules = {name: linear_util.transformation2(trace_rule)(params[name]) for name in names}
-    if "bwd" in params:
-        rules["bwd"] = _calling_inside(params["bwd"], lambda: watching(context))
+    rules = {}
+    for name in params.keys() & _RULES_THAT_GIVE_PROGRAMS:
+        rules[name] = _wrapped(params[name], trace_rule)
+    for name in params.keys() & _RULES_THAT_COMPUTE:
+        rules[name] = _calling_inside(params[name], lambda: watching(context))
     return rules
+
+
+def _object_that_carries(holder: Any, context: Context) -> Any:
+    """Under `jax_custom_vjp3` and `jax_custom_jvp3`, one object holds a function and its rules."""
+    if "traced" not in holder.params or not _is_users(opened(holder.traced.jaxpr).debug_info):
+        return holder
+    rules = _rules_that_carry(holder.params, context)
+    new = copy.copy(holder)
+    vars(new).update(rules, params=holder.params | rules)
+    return new

@@ -27,12 +27,13 @@ def block(x, key):
     return nn.Dropout(0.5, parent=None).apply({}, x, False, key)
 
 
-def with_custom_vjp(block):
+def with_custom_vjp(block, **options):
     """Runs the block again in the backward rule, as a reversible layer does."""
     function = jax.custom_vjp(block)
     function.defvjp(
         lambda x, key: (function(x, key), (x, key)),
         lambda saved, g: (jax.vjp(lambda x: block(x, saved[1]), saved[0])[1](g)[0], None),
+        **options,
     )
     return function
 
@@ -131,6 +132,42 @@ def test_rules_follow_the_control_once_and_leave_the_original_alone(order):
     gradient, y = value_and_gradient(functools.partial(model.apply, {}), order)
     assert_array_equal(y != 0, jax.random.bernoulli(KEY, 0.5, ONES.shape))
     assert_array_equal(gradient, y)
+
+
+@pytest.mark.parametrize("wrap", [with_custom_vjp, with_custom_jvp])
+@pytest.mark.parametrize("order", ["eager", "grad of jit"])
+def test_rules_draw_the_forward_mask_under_jaxs_next_implementation(wrap, order):
+    flags = {"jax_custom_vjp3", "jax_custom_jvp3"} & jax.config.values.keys()
+    before = {flag: jax.config.values[flag] for flag in flags}
+    try:
+        for flag in flags:
+            jax.config.update(flag, True)
+        model = jdrop.linen.convert(Calls(wrap(lambda x, key: block(x, key))))
+        gradient, y = value_and_gradient(functools.partial(model.apply, {}), order)
+    finally:
+        for flag, value in before.items():
+            jax.config.update(flag, value)
+    assert_array_equal(y, jdrop.dropout(KEY, ONES, 0.5)[0])
+    assert_array_equal(gradient, y)
+
+
+def test_other_rules_that_jax_calls_late_draw_the_forward_mask():
+    def run(function):
+        return jax.jit(functools.partial(jdrop.linen.convert(Calls(function)).apply, {}))
+
+    expected = jdrop.dropout(KEY, ONES, 0.5)[0]
+    batched = jax.custom_batching.sequential_vmap(block)
+    assert_array_equal(jax.vmap(run(batched))(ONES[None])[0], expected)
+    # Where only the value is used, this goes back from the forward rule to the function.
+    optimized = run(with_custom_vjp(lambda x, key: block(x, key), optimize_remat=True))
+    assert_array_equal(jax.jit(lambda x: jax.vjp(optimized, x)[0])(ONES), expected)
+
+    def linear(x, key):
+        return jax.custom_derivatives.linear_call(
+            lambda key, x: block(x, key), lambda key, g: block(g, key), key, x
+        )
+
+    assert_array_equal(jax.grad(lambda x: run(linear)(x).sum())(ONES), expected)
 
 
 def test_second_derivatives_draw_the_forward_mask():
