@@ -7,6 +7,7 @@ nav:
   - flax.md
   - variants.md
   - attention.md
+  - softmax.md
   - recipes.md
   - sharding.md
   - examples.md

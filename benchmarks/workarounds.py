@@ -83,6 +83,10 @@ def softmax_loss(_, x):
     return jdrop.softmax_output(x, labels, axis=1)[1]
 
 
+def smoothed_loss(_, x):
+    return jdrop.softmax_output(x, np.arange(len(x)), smoothing=0.1)[1]
+
+
 def same(x):
     return x
 
@@ -131,6 +135,15 @@ WORKAROUNDS = [
     Workaround("words_from_bytes_once", same, through_bytes, (8, 64, 768)),
     Workaround(
         "reduce", reduce, softmax_loss, (4, 19, 64, 64), applies=jax.__version_info__ < (0, 11)
+    ),
+    Workaround("softmax.look_up_labels", usual, softmax_loss, (256, 1000)),
+    Workaround("softmax.scatter_on_cpu", usual, softmax_loss, (256, 1000)),
+    Workaround("softmax.losses_in_own_kernel", same, softmax_loss, (4, 19, 64, 64)),
+    Workaround(
+        "softmax.unshared_difference", lambda x, top, by: (x - top) * by, smoothed_loss, (256, 1000)
+    ),
+    Workaround(
+        "softmax.unshared_top", lambda top, _: top, softmax_loss, (256, 1000), platform="cuda"
     ),
 ]
 

@@ -5,6 +5,7 @@ from jdrop._dropout.apply import apply_mask
 from jdrop._dropout.draw import draw_mask
 from jdrop._dropout.dropout import dropout
 from jdrop._packed import PackedMask
+from jdrop._softmax.linear import linear_softmax_loss
 from jdrop._softmax.output import softmax_output
 from jdrop._variants.alpha import alpha_dropout
 from jdrop._variants.block import drop_block
@@ -24,6 +25,7 @@ __all__ = [
     "drop_path",
     "dropout",
     "gaussian_dropout",
+    "linear_softmax_loss",
     "recurrent_dropout",
     "softmax_output",
     "token_dropout",

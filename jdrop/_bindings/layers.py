@@ -14,7 +14,6 @@ from jdrop._core import checks
 from jdrop._core.meshes import AxisName
 from jdrop._core.switch import Switch
 from jdrop._packed import PackedMask
-from jdrop._softmax.output import softmax_output
 
 NextKey = Callable[[], Array]
 
@@ -74,10 +73,3 @@ class Layer:
 
     def _sow(self, masks: Any) -> None:
         raise NotImplementedError
-
-
-def softmax(layer: Any, logits: Any, labels: Any) -> tuple[Array, Array | None]:
-    """A `SoftmaxOutput`'s call. One layer serves training and prediction, which has no loss."""
-    loss_options = () if labels is None else ("ignore_label", "smoothing", "reduction", "axis_name")
-    options = {name: getattr(layer, name) for name in ("axis", "forward_mode", *loss_options)}
-    return softmax_output(logits, labels, **options)

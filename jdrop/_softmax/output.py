@@ -1,89 +1,29 @@
 """Softmax and cross-entropy as one operation."""
 
-from typing import Literal
-
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jdrop._core import checks, meshes
-from jdrop._core.checks import Rate
-from jdrop._core.meshes import Axes, AxisName
-from jdrop._core.numerics import nan_unless_valid, working_dtype
-from jdrop._softmax.cross_entropy import Target, align, softmax_and_losses
+from jdrop._core import checks
+from jdrop._core.meshes import AxisName
+from jdrop._softmax import cross_entropy
+from jdrop._softmax.classes import Classes
+from jdrop._softmax.loss import Loss, Options, Reduction
 
-Reduction = Literal["mean", "sum", "none"]
-
-
-def _target(
-    logits: Array, labels: Array, smoothing: Rate | None, axis: int, ignore_label: int | None
-) -> Target:
-    target = Target(align(labels, logits, axis))
-    if ignore_label is not None:
-        target = target._replace(counted=target.labels != ignore_label)
-    if smoothing is None:
-        return target
-    share = lax.stop_gradient(jnp.asarray(smoothing, working_dtype(logits.dtype)))
-    peak, floor = nan_unless_valid(share, 1 - share), share / logits.shape[axis]
-    if target.is_dense:
-        return Target(peak * target.labels + floor)
-    return target._replace(peak=peak, floor=floor)
+_probs = jax.jit(cross_entropy.softmax_alone, static_argnames=("classes", "forward_mode"))
 
 
-@jax.jit(static_argnames=("axis", "ignore_label", "reduction", "mapped", "forward_mode"))
-def _softmax_output(
-    logits: Array,
-    labels: Array | None,
-    smoothing: Rate | None,
-    axis: int,
-    ignore_label: int | None,
-    reduction: Reduction,
-    mapped: Axes,
-    forward_mode: bool,
-) -> tuple[Array, Array | None]:
-    if labels is None:
-        return softmax_and_losses(logits, None, axis, forward_mode)
-    target = _target(logits, labels, smoothing, axis, ignore_label)
-    probs, losses = softmax_and_losses(logits, target, axis, forward_mode)
-    if not target.is_dense:
-        stray = (target.labels < 0) | (target.labels >= logits.shape[axis])
-        stray = stray if target.counted is None else stray & target.counted
-        # A product, so that the row's gradient is NaN as well.
-        losses *= jnp.where(stray, np.nan, jnp.ones_like(losses))
-    if reduction == "none":
-        return probs, losses.squeeze(axis)
-    loss = lax.psum(losses.sum(), mapped)
-    if reduction == "sum":
-        return probs, loss
-    count = losses.size if target.counted is None else target.counted.sum()
-    return probs, loss / jnp.maximum(lax.psum(jnp.asarray(count, loss.dtype), mapped), 1)
-
-
-def _check_labels(value: ArrayLike, logits: Array, axis: int) -> Array:
-    labels = checks.array(value, "labels")
-    rows = logits.shape[:axis] + logits.shape[axis + 1 :]
-    if labels.shape not in (rows, logits.shape):
-        raise ValueError(
-            f"labels must have shape {rows} for class indices, or {logits.shape} for "
-            f"probabilities; got shape {labels.shape}. Check that axis={axis} holds the classes."
-        )
-    if labels.shape == rows and not jnp.issubdtype(labels.dtype, jnp.integer):
-        raise TypeError(
-            f"labels of shape {rows} are class indices and must be integers, got dtype "
-            f"{labels.dtype}. Use labels.astype(int)."
-        )
-    if jnp.iscomplexobj(labels):
-        raise TypeError(f"labels must be real, got dtype {labels.dtype}. Use labels.real.")
-    return labels
-
-
-def _refuse(reason: str, **given: bool) -> None:
-    """Raises for any option that was given and cannot apply."""
-    for name, is_given in given.items():
-        if is_given:
-            raise ValueError(f"{name} cannot apply {reason}. Leave {name} at its default.")
+@jax.jit(static_argnames=("classes", "forward_mode"))
+def _probs_and_loss(
+    logits: Array, labels: Array, loss: Loss, classes: Classes, forward_mode: bool
+) -> tuple[Array, Array]:
+    labels = cross_entropy.align(labels, logits, classes.axis)
+    target = loss.target(labels, logits, classes)
+    probs, losses = cross_entropy.softmax_and_losses(logits, target, classes, forward_mode)
+    if loss.reduction == "none":
+        return probs, losses.squeeze(classes.axis)
+    share = loss.row_share(labels, classes, losses.dtype)
+    return probs, lax.psum((share * losses).sum(), loss.mapped)
 
 
 def softmax_output(
@@ -93,6 +33,8 @@ def softmax_output(
     axis: int = -1,
     ignore_label: int | None = None,
     smoothing: ArrayLike = 0.0,
+    z_loss: ArrayLike = 0.0,
+    class_weights: ArrayLike | None = None,
     reduction: Reduction = "mean",
     axis_name: AxisName = None,
     forward_mode: bool = False,
@@ -113,6 +55,11 @@ def softmax_output(
         smoothing: The share of each label to spread evenly over all classes, as in
             `optax.smooth_labels`. That includes classes masked with -inf, which make the
             loss infinite. It may be traced, and gets no gradient.
+        z_loss: Adds `z_loss * logsumexp(logits) ** 2` to each row's loss, as t5x does.
+            It may be traced, and gets no gradient.
+        class_weights: One weight a class, which multiplies the smoothed labels, as
+            PyTorch's `weight` does. With class indices, a row counts as its label's weight
+            in the mean and in `z_loss`. They get no gradient.
         reduction: `"mean"` over the labels not ignored (0 if there are none), `"sum"`,
             or `"none"` for one loss a label.
         axis_name: Mapped batch axes over which to reduce as well. Gradients follow
@@ -132,35 +79,13 @@ def softmax_output(
     """
     logits = checks.data(logits, "logits", real=True)
     axis = checks.axis(axis, logits.ndim)
-    if not logits.shape[axis]:
+    if logits.shape[axis] == 0:
         raise ValueError(f"logits need a class along axis {axis}, got shape {logits.shape}.")
-    checks.choice("reduction", reduction, ("mean", "sum", "none"))
-    share = checks.rate(smoothing, "smoothing")
-    smooths, ignores = not checks.is_static_zero(share), ignore_label is not None
-    if ignores:
-        ignore_label = checks.integer(ignore_label, "ignore_label")
-    mapped = meshes.bound_axes(axis_name)
+    options = Options.of(ignore_label, smoothing, z_loss, class_weights, reduction, axis_name)
+    forward_mode = checks.static_flag(forward_mode, "forward_mode")
     if labels is None:
-        _refuse(
-            "without labels",
-            ignore_label=ignores,
-            smoothing=smooths,
-            reduction=reduction != "mean",
-            axis_name=bool(mapped),
-        )
-    else:
-        labels = _check_labels(labels, logits, axis)
-        if labels.shape == logits.shape:
-            _refuse("to labels that are probabilities", ignore_label=ignores)
-        if reduction == "none":
-            _refuse("with reduction='none'", axis_name=bool(mapped))
-    return _softmax_output(
-        logits,
-        labels,
-        share if smooths else None,
-        axis,
-        ignore_label,
-        reduction,
-        mapped,
-        forward_mode,
-    )
+        options.check_no_loss()
+        return _probs(logits, Classes(axis), forward_mode), None
+    advice = f"Check that axis={axis} holds the classes."
+    labels, loss = options.for_labels(labels, logits.shape, axis, advice)
+    return _probs_and_loss(logits, labels, loss, Classes(axis), forward_mode)

@@ -12,18 +12,23 @@ from jdrop._xla import compute_floats_once, on_lone_cpu
 _LOG_COST = 16
 
 
-def look_up_on_cpu(x: Array, labels: Array, axis: int, usual: Callable[[], Array]) -> Array:
+def look_up_labels(x: Array, labels: Array, axis: int, usual: Callable[[], Array]) -> Array:
     """Gives `usual()`, which finds each row's value at its label by a select and a sum.
 
-    Accelerators fuse the two. The CPU back end of JAX 0.10 to 0.12 writes the select out at
-    full size, so there one element a row is read instead. The labels must be in range.
+    The CPU back end of JAX 0.10 to 0.12 writes the select out at full size, and JAX 0.11's GPU
+    back end may spend a pass over `x` on it. So there one element a row is read instead. A
+    label out of range finds 0.
     """
+
+    def look_up() -> Array:
+        inside = jnp.clip(labels, 0, x.shape[axis] - 1)
+        found = jnp.take_along_axis(x, inside, axis, mode="promise_in_bounds")
+        return jnp.where(inside == labels, found, 0)
+
     sharding = meshes.explicit(x)
     if sharding is not None and sharding.spec[axis] is not None:
         return usual()
-    return lax.platform_dependent(
-        cpu=lambda: jnp.take_along_axis(x, labels, axis, mode="promise_in_bounds"), default=usual
-    )
+    return lax.platform_dependent(cpu=look_up, cuda=look_up, default=usual)
 
 
 def scatter_on_cpu(
@@ -35,22 +40,23 @@ def scatter_on_cpu(
     computes `x`. Updating one element a row afterwards costs nothing.
     """
 
-    def add(row: Array, label: Array, change: Array) -> Array:
-        return row.at[label].add(change, mode="drop", wrap_negative_indices=False)
-
     def scatter() -> Array:
-        changes = jnp.broadcast_to(change, labels.shape)
-        return jnp.vectorize(add, signature="(k),(n),(n)->(k)")(x, labels, changes)
+        # checkify reports an index that is out of range, and crashes on a vmapped scatter.
+        inside = jnp.clip(labels, 0, x.shape[axis] - 1)
+        places = (*jnp.indices(labels.shape, labels.dtype, sparse=True)[:-1], inside)
+        changes = jnp.where(inside == labels, change, 0)
+        return x.at[places].add(changes, mode="promise_in_bounds", wrap_negative_indices=False)
 
     return on_lone_cpu(x.size, scatter, usual) if axis == x.ndim - 1 else usual()
 
 
-def unshared_half_difference(logits: Array, top: Array) -> Array:
-    """Gives `(logits - top) / 2`, in a form that XLA cannot share with the softmax's own.
+def unshared_difference(logits: Array, top: Array, scale: float) -> Array:
+    """Gives `(logits - top) * scale`, in a form that XLA cannot share with the softmax's own.
 
-    JAX 0.10 to 0.12 would store a shared `logits - top` at full size. Halving is exact.
+    JAX 0.10 to 0.12 would store a shared `logits - top` at full size. `scale` is a power of 2,
+    so its products are exact.
     """
-    return logits / 2 - top / 2
+    return logits * scale - top * scale
 
 
 def unshared_top(top: Array, total: Array) -> Array:

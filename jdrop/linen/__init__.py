@@ -11,7 +11,7 @@ from jdrop.linen._control import with_dropout, with_masks
 from jdrop.linen._convert import convert
 from jdrop.linen._dropout import Dropout
 from jdrop.linen._monte_carlo import mc_moments, mc_samples
-from jdrop.linen._softmax import SoftmaxOutput
+from jdrop.linen._softmax import LinearSoftmaxLoss, SoftmaxOutput
 from jdrop.linen._variants import (
     AlphaDropout,
     ChannelDropout,
@@ -30,6 +30,7 @@ __all__ = [
     "DropPath",
     "Dropout",
     "GaussianDropout",
+    "LinearSoftmaxLoss",
     "RecurrentDropout",
     "RecurrentDropoutCell",
     "SoftmaxOutput",

@@ -12,7 +12,7 @@ from jdrop.nnx._convert import convert
 from jdrop.nnx._dropout import Dropout
 from jdrop.nnx._layer import DropoutRate
 from jdrop.nnx._monte_carlo import mc_moments, mc_samples
-from jdrop.nnx._softmax import SoftmaxOutput
+from jdrop.nnx._softmax import LinearSoftmaxLoss, SoftmaxOutput
 from jdrop.nnx._variants import (
     AlphaDropout,
     ChannelDropout,
@@ -32,6 +32,7 @@ __all__ = [
     "Dropout",
     "DropoutRate",
     "GaussianDropout",
+    "LinearSoftmaxLoss",
     "RecurrentDropout",
     "RecurrentDropoutCell",
     "SoftmaxOutput",

@@ -13,6 +13,8 @@ from jdrop import softmax_output
 from tests.support import both_modes, lower_for_accelerators
 from tests.support.softmax import LABELS, ROWS, SOFT, W, X, close, reference
 
+WEIGHTED = {"z_loss": 0.1, "class_weights": [2, 0, 1, 0.5, 1]}
+
 
 def loss_and_grad(x, labels, **options):
     return jax.value_and_grad(lambda x: softmax_output(x, labels, **options)[1])(x)
@@ -26,6 +28,10 @@ def loss_and_grad(x, labels, **options):
         (False, {"axis": 1, "ignore_label": 2, "smoothing": 0.2}),
         (False, {"axis": 0, "ignore_label": 0, "reduction": "none"}),
         (False, {"axis": -2, "smoothing": 1.0, "reduction": "sum"}),
+        (False, {"axis": 1, "ignore_label": 2, "smoothing": 0.2, "z_loss": 0.1}),
+        (False, {"axis": 1, "ignore_label": 2, "smoothing": 0.2, **WEIGHTED}),
+        (False, {"axis": 1, "reduction": "none", **WEIGHTED}),
+        (True, {"axis": 1, "smoothing": 0.2, **WEIGHTED}),
         (True, {}),
         (True, {"axis": 1, "smoothing": 0.3, "reduction": "none"}),
     ],
@@ -128,6 +134,12 @@ def test_a_label_out_of_range_gives_nan_in_its_row(forward_mode):
     assert_array_equal(np.isnan(grad).all(1), stray)
 
 
+def test_a_mean_over_no_weight_is_zero():
+    loss, grad = loss_and_grad(ROWS, LABELS * 0, class_weights=[0, 1, 1, 1], smoothing=0.1)
+    assert loss == 0
+    assert_array_equal(grad, 0)
+
+
 def test_narrow_labels_do_not_wrap():
     x = np.zeros((2, 300), np.float32)
     x[:, 255] = 1
@@ -174,6 +186,10 @@ def test_one_row_and_no_rows():
         (ValueError, "ignore_label cannot apply", (ROWS, SOFT[0]), {"ignore_label": 0}),
         (ValueError, "ignore_label cannot apply", (ROWS,), {"ignore_label": 0}),
         (ValueError, "smoothing cannot apply", (ROWS,), {"smoothing": 0.1}),
+        (ValueError, "z_loss cannot apply", (ROWS,), {"z_loss": 0.1}),
+        (ValueError, "class_weights cannot apply", (ROWS,), {"class_weights": ROWS[0]}),
+        (ValueError, r"class_weights must have shape \(4,\)", (ROWS, LABELS), WEIGHTED),
+        (TypeError, "z_loss must be one real number", (ROWS, LABELS), {"z_loss": ROWS}),
         (ValueError, "reduction cannot apply", (ROWS,), {"reduction": "sum"}),
     ],
 )

@@ -20,6 +20,7 @@ SOFT = RNG.dirichlet(np.ones(64), 8).astype(np.float32)
 # Shards of two rows count 0, 1, 2 and 2 labels, so a mean of means would be wrong.
 LABELS = np.array([-1, -1, 63, -1, 0, 31, 32, 5], np.int32)
 OPTIONS = {"ignore_label": -1, "smoothing": 0.1}
+WEIGHTED = {"z_loss": 0.01, "class_weights": np.linspace(0, 2, 64, dtype=np.float32)}
 
 
 def step(function, **options):
@@ -46,6 +47,8 @@ def assert_only_rows_travel(compiled, rows):
         (LABELS, OPTIONS, (None, ("data", "model")), (), False),
         (LABELS, OPTIONS, ("data", None), (), True),
         (SOFT, {}, ("data", "model"), (), False),
+        (LABELS, OPTIONS | WEIGHTED, ("data", "model"), ("data",), False),
+        (SOFT, WEIGHTED, ("data", "model"), (), True),
     ],
 )
 def test_sharded_logits_are_not_gathered(kind, labels, options, spec, label_spec, in_context):
@@ -82,7 +85,7 @@ def test_mxnet_with_sharded_classes(kind, layer):
 
 
 def model_loss(function, **options):
-    return lambda w, x, labels: function(x * w, labels, **options)[1]
+    return lambda w, x, labels: function(x * w[None], labels, **options)[1]
 
 
 def expected(**options):
@@ -114,7 +117,8 @@ def test_gradients_taken_inside_a_map(transform, reduction):
 def test_gradient_taken_outside_vmap():
     loss = model_loss(softmax_output, axis_name="i", **OPTIONS)
     mapped = jax.vmap(loss, (None, 0, 0), None, axis_name="i")
-    close(jax.jit(jax.value_and_grad(mapped))(X[0], X, LABELS), expected(**OPTIONS))
+    actual = jax.jit(jax.value_and_grad(mapped))(X[0], X[:, None], LABELS[:, None])
+    close(actual, expected(**OPTIONS))
 
 
 @both_modes
