@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jdrop._core import meshes
-from jdrop._core.numerics import working_dtype
+from jdrop._core.numerics import widen_exactly
 from jdrop._dropout.claim import mark_site
 from jdrop._dropout.draw import draw
 from jdrop._packed import PackedMask
@@ -37,12 +37,7 @@ def packed_bernoulli(
     result: jax.core.ShapedArray,
 ) -> Array:
     """For each key, a mask of `shape` that is True with probability `p`, in the type `result`."""
-    # XLA may skip the rounding of a half-precision value in some of its uses, and not in others.
-    bits = jnp.finfo(p.dtype)
-    p = lax.stop_gradient(p).reshape(()).astype(working_dtype(p.dtype))
-    if bits.bits < 32:
-        p = lax.reduce_precision(p, bits.nexp, bits.nmant)
-
+    p = widen_exactly(lax.stop_gradient(p).reshape(()))
     whole = result.sharding if result.sharding.mesh.explicit_axes else None
     each = whole and NamedSharding(
         whole.mesh, PartitionSpec(*whole.spec[result.ndim - len(shape) :])

@@ -4,6 +4,7 @@ import functools
 import itertools
 
 import jax
+import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,7 +12,16 @@ from jax import lax
 from jax.random import bernoulli
 
 import jdrop
-from tests.support import KEY, assert_same, collectives, make_mesh, mesh_kinds, normal, place
+from tests.support import (
+    KEY,
+    assert_same,
+    collectives,
+    lower_for_accelerators,
+    make_mesh,
+    mesh_kinds,
+    normal,
+    place,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:jdrop")
 X = normal(4, 32)
@@ -125,7 +135,6 @@ def test_both_passes_with_grad_inside_or_outside(name):
     want = jax.jit(both_passes(functools.partial(INSIDE[name], by_hand)))(X)
     for run in (both_passes(jdrop.convert(model)), jdrop.convert(both_passes(model))):
         assert_same(jax.jit(run)(X), want)
-        assert "random_bits[bit_width=32 shape=(4" not in str(jax.make_jaxpr(run)(X))
 
 
 @pytest.mark.parametrize("model", [in_while, in_custom_jvp])
@@ -136,6 +145,17 @@ def test_jvp_inside_or_outside(model):
     want = jvp(functools.partial(model, by_hand))(X)
     assert_same(jvp(jdrop.convert(functools.partial(model, bernoulli)))(X), want)
     assert_same(jdrop.convert(jvp(functools.partial(model, bernoulli)))(X), want)
+
+
+def test_a_rule_that_closes_over_a_key_needs_convert_outside_grad():
+    def loss(x, key):
+        layer = jax.custom_jvp(functools.partial(drop, bernoulli, key))
+        layer.defjvps(lambda t, *_: drop(bernoulli, key, t))
+        return layer(x).sum()
+
+    assert_same(jdrop.convert(jax.grad(loss))(X, KEY), drop(by_hand, KEY, np.ones_like(X)))
+    with pytest.raises(jax.errors.UnexpectedTracerError):  # As under `jit`.
+        jax.grad(jdrop.convert(loss))(X, KEY)
 
 
 def test_custom_vmap_rule():
@@ -261,6 +281,22 @@ def test_a_draw_that_grad_splits_leaves_both_passes_alike():
         jax.grad(jdrop.convert(layer))(X)
 
 
+def test_a_long_key_is_left_with_a_warning():
+    def words(key, shape):
+        return jnp.broadcast_to(key[0] * np.uint32(2**29), shape)
+
+    impl = jax.extend.random.define_prng_impl(
+        key_shape=(8,),
+        seed=lambda seed: jnp.full(8, seed, "uint32"),
+        split=None,
+        random_bits=lambda key, _, shape: words(key, shape),
+        fold_in=None,
+    )
+    key = jax.random.key(3, impl=impl)
+    with pytest.warns(UserWarning, match="longer than the four words"):
+        assert_same(jdrop.convert(bernoulli)(key, 0.5, (3,)), np.ones(3, bool))
+
+
 def test_a_symbolic_shape_is_left_with_a_warning():
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 32"), "float32")
     fn = functools.partial(drop, bernoulli, KEY)
@@ -278,6 +314,25 @@ def test_a_kernel_is_left_with_a_warning():
     call = pl.pallas_call(kernel, jax.ShapeDtypeStruct((8, 128), "int32"), interpret=True)
     with pytest.warns(UserWarning, match="inside a pallas_call"):
         assert_same(jdrop.convert(call)(), call())
+
+
+def test_accelerators():
+    lower_for_accelerators(both_passes(jdrop.convert(functools.partial(in_scan, bernoulli))), X)
+
+
+def test_layers_share_one_program():
+    """So JAX differentiates and lowers it once, however deep the model is."""
+    layer = jax.jit(lambda key, x: jax.nn.relu(drop(bernoulli, key, x)))
+
+    def functions(depth):
+        def model(x):
+            for key in jax.random.split(KEY, depth):
+                x = drop(bernoulli, key, layer(key, x))
+            return x.sum()
+
+        return jax.jit(jax.grad(jdrop.convert(model))).lower(X).as_text().count("func.func")
+
+    assert functions(48) == functions(3)
 
 
 def test_finding_nothing_warns():

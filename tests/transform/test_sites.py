@@ -65,6 +65,15 @@ def test_jdrops_own(operation, shape):
     assert facts(operation, KEY, x, 0.3, deterministic=True) == []
 
 
+def test_attention_is_one_site():
+    query = jax.ShapeDtypeStruct((2, 2048, 4, 16), "float32")
+
+    def attend(query, **options):
+        return jdrop.dot_product_attention(query, query, query, dropout_key=KEY, **options)
+
+    assert facts(attend, query, dropout_rate=0.1) == [((2, 4, 2048, 2048), 0.1, "jdrop")]
+
+
 def drop(key, x, p):
     return jnp.where(bernoulli(key, p, x.shape), x, 0)
 
