@@ -94,6 +94,8 @@ class Control:
         return switch
 
 
+NO_CONTROL = Control()
+
 Path = tuple[Any, ...]
 Only = Callable[[Path, Any], bool]
 
@@ -130,7 +132,7 @@ class Request:
 
 def control_of(requests: Iterable[Request], path: Path, module: object) -> Control:
     """What these requests ask of one layer."""
-    control = Control()
+    control = NO_CONTROL
     for request in requests:
         if request.covers(path, module):
             control = request.after(control)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jdrop._bindings.control import Control
+from jdrop._bindings.control import NO_CONTROL
 from jdrop._core import checks
 from jdrop._core.meshes import AxisName
 from jdrop._core.switch import Switch
@@ -46,7 +46,7 @@ class Layer:
     forward_mode: bool = False
 
     # `with_dropout` and `with_masks` set this. It has no annotation, so it is no field.
-    _control = Control()
+    _control = NO_CONTROL
 
     def _check_options(self) -> None:
         """Checks the fields, and leaves them in normal form. A subclass adds its own."""

@@ -10,6 +10,7 @@ hold a dead tracer. So a trace with no tracers of its own hands each primitive s
 import contextlib
 import copy
 import functools
+import operator
 import os
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -24,6 +25,7 @@ from jdrop._transform.listing import Draw, Place, has_draws, list_draws
 from jdrop._transform.programs import inner_programs, opened
 
 Program = core.Jaxpr | core.ClosedJaxpr
+_PROGRAMS = {core.Jaxpr, core.ClosedJaxpr}
 
 # The parameters of the primitives that have rules: the function itself, and its rules.
 _FUNCTIONS = {"call", "call_jaxpr", "callee", "fwd_jaxpr"}
@@ -40,6 +42,9 @@ _LIBRARIES = tuple(
 )
 _CUSTOM_GRADIENT = jax.custom_gradient.__code__.co_filename
 
+with jax.core.eval_context():
+    _EAGER = core.find_top_trace(())
+
 
 class Context(NamedTuple):
     """A context for rules to run in. Entering it twice must do no more than entering it once."""
@@ -51,9 +56,7 @@ class Context(NamedTuple):
 
 def is_eager() -> bool:
     """Whether no transform is running, so that no rule can be called later."""
-    current = core.find_top_trace(())
-    with jax.core.eval_context():
-        return current is core.find_top_trace(())
+    return core.find_top_trace(()) is _EAGER
 
 
 @contextlib.contextmanager
@@ -106,7 +109,7 @@ class _Watcher(jax.core.Trace):
         return self.parent_trace.stage_value(val)
 
     def process_primitive(self, primitive: core.Primitive, args: Any, params: Any, /) -> Any:
-        if self._on_draw is not None:
+        if self._on_draw is not None and params:
             for draw in _draws(primitive, params):
                 self._on_draw(draw)
         return self.parent_trace.process_primitive(primitive, args, _carry(params, self._context))
@@ -162,10 +165,10 @@ def _from_here(on_draw: Callable[[Draw], None]) -> Callable[[Draw], None]:
 def _draws(primitive: core.Primitive, params: dict[str, Any]) -> Iterator[Draw]:
     """The draws in the programs that one call of a primitive holds."""
     eqn = core.new_jaxpr_eqn([], [], primitive, params, core.no_effects)
-    if sampler := bernoulli.sampler(eqn):
-        draws = [Draw(Place(), (), None, "jax.random")] if sampler == "bernoulli" else []
-    elif not has_draws(eqn):
+    if not has_draws(eqn):
         return
+    if bernoulli.sampler(eqn):
+        draws = [Draw(Place(), (), None, "jax.random")]
     else:
         draws = [draw for program in inner_programs(eqn) for draw in list_draws(program)]
     for draw in draws:
@@ -176,49 +179,47 @@ def _draws(primitive: core.Primitive, params: dict[str, Any]) -> Iterator[Draw]:
 
 # JAX compiles each distinct program once, so one program must always give the same new one.
 # `None` stands for a program that stays as it is, which would otherwise keep itself alive.
-_CARRIED: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+_CARRIED: weakref.WeakKeyDictionary[Program, dict[Hashable, Program] | None] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def _carry(value: Any, context: Context) -> Any:
-    """A program, or a primitive's parameters, whose rules run in `context`.
-
-    If it holds none of the user's rules, it is the same object.
-    """
-    if isinstance(value, Program):
-        known = _CARRIED.setdefault(value, {})
-        if not known or (context.effect not in known and any(known.values())):
-            known[context.effect] = _program_that_carries(value, context)
-        return known.get(context.effect) or value
-    if isinstance(value, dict):
-        new = {name: _carry(item, context) for name, item in value.items()}
-        if any(
-            _is_users(opened(value[name]).debug_info)
-            for name in value.keys() & _FUNCTIONS
-            if isinstance(value[name], Program)
-        ):
-            new |= _rules_that_carry(value, context)
-        elif "_prim" in value:
-            new["_prim"] = _object_that_carries(value["_prim"], context)
-        return value if all(new[name] is item for name, item in value.items()) else new
-    if type(value) is tuple:  # The branches of a cond.
-        items = tuple(_carry(item, context) for item in value)
-        return value if all(a is b for a, b in zip(items, value, strict=True)) else items
-    return value
+def _carry(params: dict[str, Any], context: Context) -> dict[str, Any]:
+    """A primitive's parameters, with rules that run in `context`. Without any, the same object."""
+    new: dict[str, Any] = {}
+    for name, value in params.items():
+        if type(value) in _PROGRAMS:
+            new[name] = _program_that_carries(value, context)
+            if name in _FUNCTIONS and _is_users(opened(value).debug_info):
+                new |= _rules_that_carry(params, context)
+        elif name == "branches":
+            branches = tuple(_program_that_carries(branch, context) for branch in value)
+            new[name] = value if all(map(operator.is_, branches, value)) else branches
+        elif name == "_prim":
+            new[name] = _object_that_carries(value, context)
+    return params if all(value is params[name] for name, value in new.items()) else params | new
 
 
-def _program_that_carries(program: Program, context: Context) -> Program | None:
-    jaxpr = opened(program)
-    pairs = [(eqn, _carry(eqn.params, context)) for eqn in jaxpr.eqns]
-    if all(params is eqn.params for eqn, params in pairs):
-        return None
-    new = jaxpr.replace(eqns=[eqn.replace(params=params) for eqn, params in pairs])
-    return new if program is jaxpr else program.replace(jaxpr=new)
+def _program_that_carries(program: Program, context: Context) -> Program:
+    known = _CARRIED.setdefault(program, {})
+    if known is not None and context.effect not in known:
+        jaxpr = opened(program)
+        pairs = [(eqn, _carry(eqn.params, context)) for eqn in jaxpr.eqns]
+        if all(params is eqn.params for eqn, params in pairs):
+            known = _CARRIED[program] = None
+        else:
+            new = jaxpr.replace(eqns=[eqn.replace(params=params) for eqn, params in pairs])
+            known[context.effect] = new if program is jaxpr else program.replace(jaxpr=new)
+    return program if known is None else known[context.effect]
 
 
 def _rules_that_carry(params: dict[str, Any], context: Context) -> dict[str, Any]:
     def trace_rule(thunk: Callable[..., Any], *args: Any) -> Any:
         with context.enter():
-            return _carry(thunk(*args), context)
+            result = thunk(*args)
+        if isinstance(result, Program):
+            return _program_that_carries(result, context)
+        return _program_that_carries(result[0], context), *result[1:]
 
     rules = {}
     for name in params.keys() & _RULES_THAT_GIVE_PROGRAMS:

@@ -15,7 +15,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jdrop._bindings import controlled_attention, conversion, operations
-from jdrop._bindings.control import Control, Request, control_of
+from jdrop._bindings.control import NO_CONTROL, Control, Request, control_of
 from jdrop._bindings.conversion import Kind, Options
 from jdrop._bindings.overriding import overriding_all
 from jdrop._transform.listing import Draw
@@ -80,7 +80,7 @@ class Interceptor:
         self.kinds.add(kind)
         path = () if module.scope is None else module.path
         control = control_of(self._plan.requests, path, module)
-        if control != Control():
+        if control is not NO_CONTROL:
             _LINEN.check_controllable(kind, control, path, module)
         elif kind in conversion.SKIPPED and not self._plan.requests:
             self.warnings.add(conversion.skipped(kind, path, module))
@@ -129,7 +129,7 @@ class Interceptor:
             function = self._plan.options.bind(attention_fn)
         flags = layer.deterministic, kwargs.get("deterministic")
         is_traced = any(isinstance(value, Tracer) for value in (layer.dropout_rate, *flags))
-        if control == Control() and (kind in conversion.SKIPPED or not is_traced):
+        if control is NO_CONTROL and (kind in conversion.SKIPPED or not is_traced):
             return {"attention_fn": function}, kwargs
         switch = controlled_attention.switch_of(
             control, layer.dropout_rate, lambda: nn.merge_param("deterministic", *flags)

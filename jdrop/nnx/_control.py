@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jdrop._bindings import conversion
-from jdrop._bindings.control import Change, Control, Only, Path, Request
+from jdrop._bindings.control import NO_CONTROL, Change, Only, Path, Request
 from jdrop._bindings.conversion import Kind, Options
 from jdrop._core import checks
 from jdrop.nnx._convert import NNX, Model, convert_in_place, hidden_sites, modules
@@ -26,10 +26,9 @@ def _view(model: Model, request: Request, rngs: Streams = None) -> Model:
             f"{checks.describe(model)}. For a Linen module, use jdrop.linen."
         )
     view = nnx.clone(model, variables=False, graph=True)
-    found = modules(view)
-    messages, reached = [], False
+    messages, layers, reached = [], [], False
     module: Any
-    for path, module in found:
+    for path, module in modules(view):
         convert_in_place(module, Options())
         kind, signs = NNX.kind(module), list(hidden_sites(path, module))
         is_layer = kind is not Kind.OTHER or isinstance(module, Bridge)
@@ -41,28 +40,33 @@ def _view(model: Model, request: Request, rngs: Streams = None) -> Model:
             requests = (*module.to_nnx__plan.requests, Request(request.change, only=None))
             module.to_nnx__plan = dataclasses.replace(module.to_nnx__plan, requests=requests)
         elif is_layer:
-            NNX.check_controllable(kind, request.after(Control()), path, module)
+            NNX.check_controllable(kind, request.after(NO_CONTROL), path, module)
             if isinstance(module, nnx.MultiHeadAttention):
                 module.__class__ = ControlledAttention
             module._control = request.after(module._control)
-            if module.rngs is None and rngs is not None:
-                module.rngs = nnx.data(_new_stream(rngs, path, module, found))
+            layers.append((path, module))
+    _give_streams(layers, rngs)
     for message in messages if reached else [*messages, conversion.NO_LAYER_FOUND]:
         warnings.warn(message, stacklevel=3)
     return view
 
 
-def _new_stream(
-    rngs: Streams, path: Path, layer: Any, others: Sequence[tuple[Path, nnx.Module]]
-) -> nnx.RngStream | None:
-    """A stream for a layer that has none, with a key for each layer of a stack."""
-    stream = own_stream(rngs, layer.rng_collection if isinstance(layer, Stochastic) else "dropout")
-    parent = next((module for place, module in others if place == path[:-1]), layer)
-    if keys := nnx.to_flat_state(nnx.state(parent, nnx.RngKey, graph=True)).leaves:
-        stack = min((key.shape for key in keys), key=len)  # The model may split them at each call.
-    else:
-        stack = () if isinstance(layer, Stochastic) else layer.query.kernel.shape[:-3]
-    return stream.split(stack) if stream is not None and stack else stream
+def _give_streams(layers: Sequence[tuple[Path, Any]], rngs: Streams) -> None:
+    """Gives a stream to each layer that has none, with a key for each layer of a stack."""
+    # A model may keep one key for a stack and split it at each call, so neighbours know best.
+    neighbours = {
+        path[:-1]: layer.rngs.key.shape for path, layer in layers if layer.rngs is not None
+    }
+    for path, layer in layers:
+        if layer.rngs is not None:
+            continue
+        if isinstance(layer, Stochastic):
+            stream, stack = own_stream(rngs, layer.rng_collection), neighbours.get(path[:-1], ())
+        else:
+            stream, stack = own_stream(rngs, "dropout"), layer.query.kernel.shape[:-3]
+            stack = stack and neighbours.get(path[:-1], stack)
+        if stream is not None:
+            layer.rngs = nnx.data(stream.split(stack) if stack else stream)
 
 
 def with_dropout(

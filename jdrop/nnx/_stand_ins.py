@@ -6,7 +6,7 @@ from flax import nnx
 from jax import Array
 
 from jdrop._bindings import controlled_attention
-from jdrop._bindings.control import Control
+from jdrop._bindings.control import NO_CONTROL
 from jdrop._bindings.overriding import overriding_all
 from jdrop._packed import PackedMask
 from jdrop.linen._convert import Converted
@@ -17,7 +17,7 @@ from jdrop.nnx._layer import first_flag
 class ControlledAttention(nnx.MultiHeadAttention):
     """`nnx.MultiHeadAttention` under `with_dropout` or `with_masks`."""
 
-    _control = Control()
+    _control = NO_CONTROL
 
     def _sow(self, mask: PackedMask | None) -> None:
         self.sow(nnx.Intermediate, "mask", mask)

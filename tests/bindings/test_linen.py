@@ -86,6 +86,18 @@ def test_the_flag_is_given_exactly_once(layer):
         layer(0.5, deterministic=True).apply({}, ROWS, True)
 
 
+@pytest.mark.parametrize("layer", [jdrop.linen.Dropout, jdrop.linen.ChannelDropout])
+def test_a_layer_can_be_subclassed_and_lifted(layer):
+    class Mine(layer):
+        extra: int = 1
+
+    expected = layer(0.5).apply({}, ROWS, False, KEY)
+    for cls in (Mine, nn.remat(Mine), nn.jit(layer)):
+        module = cls(0.5, deterministic=False, axis_name=[], name="mine")
+        assert_array_equal(module.apply({}, ROWS, rng=KEY), expected)
+        assert len({module, module.clone(), module.clone(rate=0.25)}) == 2
+
+
 def test_scanned_and_rematted_layers_each_take_their_own_rate():
     class Layer(nn.Module):
         @nn.compact
