@@ -1,22 +1,26 @@
-"""Compiles for an H100 without one, and counts kernels and temporary memory. It times nothing.
+"""Compiles each operation and its peer for an H100 without one. It times nothing.
 
-It needs Python 3.12 or later and `pip install "jax[cuda13]==0.11.2" flax`, about 5 GB.
+It needs Python 3.12 or later and `pip install "jax[cuda13]==0.11.2" flax optax`, about 5 GB.
 """
 
 import argparse
 import functools
-import math
 import re
 from pathlib import Path
 
 import jax
-from jax.experimental import topologies
 
 jax.config.update("jax_platforms", "cpu")
 
+import optax  # noqa: E402
+
 import jdrop  # noqa: E402
-from benchmarks import attention, core  # noqa: E402
+from benchmarks import attention, peers, traffic  # noqa: E402
 from benchmarks.timing import KEY, RATE, both_passes, row, table  # noqa: E402
+
+
+def half(*shape):
+    return jax.ShapeDtypeStruct(shape, "bfloat16")
 
 
 def in_a_layer(dropout):
@@ -24,56 +28,67 @@ def in_a_layer(dropout):
     return lambda key, bias, residual, x: residual + dropout(key, jax.nn.gelu(x + bias))
 
 
-def variant(function, **options):
-    return both_passes(lambda key, x: function(key, x, RATE, **options)[0])
+def ours_and_peer(name, *options):
+    function = getattr(jdrop, name)
+    return lambda key, *inputs: function(key, *inputs, RATE, *options)[0], getattr(peers, name)
 
 
 def programs():
-    """Each program's name, function and array shapes. The key comes first."""
-    x, image, heads = (32, 1024, 1024), (64, 56, 56, 256), (4, 4096, 16, 64)
-    for name, dropout in {"jdrop": core.ours, "Flax": core.flaxs}.items():
-        yield f"{name} dropout, forward", dropout, [x]
-        yield f"{name} dropout, both passes", both_passes(dropout), [x, x]
-        yield f"{name} bias, GELU, dropout, add", in_a_layer(dropout), [x[-1:], x, x]
-    yield "jdrop alpha_dropout", variant(jdrop.alpha_dropout), [x, x]
-    yield "jdrop gaussian_dropout", variant(jdrop.gaussian_dropout), [x, x]
-    yield "jdrop drop_block", variant(jdrop.drop_block, block_size=7), [image, image]
-    for name, attend in {"jdrop": attention.ours, "Flax": attention.flaxs}.items():
-        passes = both_passes(functools.partial(attend, broadcast_dropout=False))
-        yield f"{name} attention, 4x4096x16x64", passes, [[heads] * 3, heads]
+    """Each program's name, jdrop's function and the peer's, and their arguments after the key."""
+    x, image, heads = half(32, 1024, 1024), half(64, 56, 56, 256), half(4, 4096, 16, 64)
+    yield "dropout, forward only", ours_and_peer("dropout"), [x]
+    layers = map(in_a_layer, ours_and_peer("dropout"))
+    yield "bias, GELU, dropout, add; forward only", layers, [half(1024), x, x]
+    for name in ("dropout", "drop_path", "recurrent_dropout", "alpha_dropout", "gaussian_dropout"):
+        yield name, map(both_passes, ours_and_peer(name)), [x, x]
+    yield "channel_dropout", map(both_passes, ours_and_peer("channel_dropout")), [image, image]
+    yield "drop_block", map(both_passes, ours_and_peer("drop_block", peers.BLOCK)), [image, image]
+    shorter = half(32, round(1024 * peers.KEEP), 1024)
+    yield "token_dropout", map(both_passes, ours_and_peer("token_dropout")), [x, shorter]
+    zoneouts = [lambda key, pair, f=f: f(key, *pair) for f in ours_and_peer("zoneout")]
+    yield "zoneout", map(both_passes, zoneouts), [(x, x), x]
+
+    losses = (
+        lambda _, labels, logits: jdrop.softmax_output(logits, labels, reduction="none")[1],
+        lambda _, labels, logits: optax.softmax_cross_entropy_with_integer_labels(
+            logits.astype("float32"), labels
+        ),
+    )
+    labels, cotangent = (jax.ShapeDtypeStruct((4096,), kind) for kind in ("int32", "float32"))
+    yield "softmax_output's loss", map(both_passes, losses), [labels, half(4096, 32000), cotangent]
+    attends = (attention.ours, attention.flaxs)
+    passes = [both_passes(functools.partial(f, broadcast_dropout=False)) for f in attends]
+    yield "attention, 4x4096x16x64", passes, [[heads] * 3, heads]
 
 
-def kernels(text):
-    """How many kernels a compiled program holds, and how many of those run a cipher."""
-    launches = re.findall(r" (?:fusion|custom-call)\(", text)
+def ciphers(text):
+    """How many of a compiled program's kernels run a cipher."""
     bodies = re.findall(r"^%?\S*fus\S* \(.*?^}", text, re.DOTALL | re.MULTILINE)
-    return len(launches), sum(body.count(" xor(") > 16 for body in bodies)
+    return sum(body.count(" xor(") > 16 for body in bodies)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dump", type=Path, help="a folder for each program's compiled HLO")
-    dump = parser.parse_args().dump
-    target = Path(__file__).with_name("h100.txtpb").read_text()
-    topology = topologies.get_topology_desc("h100", "cuda", target_config=target, topology="1x1x1")
-    on_h100 = functools.partial(
-        jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(topology.devices[0])
-    )
+    parser.add_argument("--only", default="", help="a part of the programs' names")
+    parser.add_argument("--dump", type=Path, help="a folder for each program's kernels and HLO")
+    args = parser.parse_args()
     table(
-        "Compiled for an H100, bfloat16",
-        *("program", "kernels", "with a cipher", "temporary MB", "bytes an element"),
+        "Compiled for an H100, bfloat16, both passes: jdrop / its peer",
+        *("program", "kernels", "with a cipher", "traffic MB", "temporary MB"),
     )
-    for name, function, shapes in programs():
-        arrays = jax.tree.map(
-            lambda shape: on_h100(shape, "bfloat16"), shapes, is_leaf=lambda s: type(s) is tuple
-        )
-        compiled = jax.jit(function).lower(on_h100((), KEY.dtype), *arrays).compile()
-        size = compiled.memory_analysis().temp_size_in_bytes
-        each = size / math.prod(shapes[-1])
-        row(name, *kernels(compiled.as_text()), f"{size / 1e6:.0f}", f"{each:.3f}")
-        if dump:
-            dump.mkdir(parents=True, exist_ok=True)
-            (dump / f"{name}.txt").write_text(compiled.as_text())
+    for name, functions, arrays in programs():
+        if args.only not in name:
+            continue
+        costs = [traffic.measure(function, KEY, *arrays) for function in functions]
+        figures = [
+            (len(cost.kernels), ciphers(cost.text), cost.traffic / 1e6, cost.temporaries / 1e6)
+            for cost in costs
+        ]
+        row(name, *(f"{ours:.0f} / {peer:.0f}" for ours, peer in zip(*figures, strict=True)))
+        if args.dump:
+            args.dump.mkdir(parents=True, exist_ok=True)
+            for side, cost in zip(("jdrop", "peer"), costs, strict=True):
+                (args.dump / f"{name}, {side}.txt").write_text(f"{cost.breakdown()}\n\n{cost.text}")
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from jdrop.compat import ascend
 
 class Workaround(NamedTuple):
     target: str
-    """The name under `jdrop._xla` by which its callers reach it."""
+    """The name by which its callers reach it: in full, or under `jdrop._xla`."""
     plain: Callable
     """What would stand in its place."""
     function: Callable
@@ -41,9 +41,10 @@ class Workaround(NamedTuple):
 
     @contextlib.contextmanager
     def removed(self):
+        path = self.target if self.target.startswith("jdrop.") else f"jdrop._xla.{self.target}"
         jax.clear_caches()
         try:
-            with mock.patch(f"jdrop._xla.{self.target}", self.plain):
+            with mock.patch(path, self.plain):
                 yield
         finally:
             jax.clear_caches()
@@ -87,6 +88,14 @@ def smoothed_loss(_, x):
     return jdrop.softmax_output(x, np.arange(len(x)), smoothing=0.1)[1]
 
 
+def attention(key, x):
+    return jdrop.dot_product_attention(x, x / 2, x / 4, dropout_key=key, dropout_rate=RATE)
+
+
+def plain_sum(x, on_cpu):
+    return x.sum(-1, keepdims=True)
+
+
 def same(x):
     return x
 
@@ -97,10 +106,6 @@ def usual(*args):
 
 def unpack(mask, x):
     return mask.unpack()
-
-
-def stack(block, size):
-    return jnp.stack(block(), -1)
 
 
 def argsort(scores, count):
@@ -127,9 +132,11 @@ WORKAROUNDS = [
     Workaround(
         "unpack_beside", unpack, output_of(jdrop.dropout, broadcast_dims=[1]), (40, 700, 10)
     ),
-    Workaround("interleave_in_own_kernel", stack, gaussian, (256, 768)),
+    Workaround("share_blocks_on_cpu", usual, gaussian, (256, 768)),
     Workaround("noise_in_own_kernel", same, gaussian, (256, 768)),
     Workaround("redraw_on_accelerators", lambda f, x: f(x), gaussian, (256, 768), platform="cuda"),
+    Workaround("products.should_swap", lambda *_: False, attention, (2, 512, 4, 64)),
+    Workaround("jdrop._attention.xla.passes.sum_last_axis", plain_sum, attention, (64, 32, 4, 32)),
     Workaround("lowest_indices", argsort, output_of(jdrop.token_dropout), (64, 197, 8)),
     Workaround("join_rows_on_cpu", usual, through_bytes, (7, 40, 1001)),
     Workaround("words_from_bytes_once", same, through_bytes, (8, 64, 768)),

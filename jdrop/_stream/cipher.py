@@ -72,6 +72,29 @@ def words_at(key: Key, row: ArrayLike, column: ArrayLike, blocks: int) -> list[A
     return [word for counter in counters for word in threefry4x32(padded, counter)]
 
 
+def coordinates(
+    grid: Sequence[int], sharding: NamedSharding | None = None, tile: Box | None = None
+) -> tuple[ArrayLike, Array]:
+    """The row and the column of each point of `grid`, or of a `tile` of it."""
+    tile = tile or [(0, length) for length in grid]
+    sizes = [size for _, size in tile]
+
+    def coordinate(axis: int) -> Array:
+        offset = lax.broadcasted_iota(np.uint32, sizes, axis, out_sharding=sharding)
+        return lax.add(offset, lax.convert_element_type(tile[axis][0], np.uint32))
+
+    row: ArrayLike = _ZERO
+    for axis, length in enumerate(grid[:-1]):
+        row = lax.add(lax.mul(row, np.uint32(length % 2**32)), coordinate(axis))
+    return row, coordinate(len(grid) - 1)
+
+
+def pick_word(block: Sequence[Array], lane: Array) -> Array:
+    """Word `lane` of each cipher block."""
+    a, b, c, d = block
+    return lax.select(lane < 2, lax.select(lane == 0, a, b), lax.select(lane == 2, c, d))
+
+
 def random_words(
     key: Key,
     grid: Sequence[int],
@@ -90,14 +113,5 @@ def random_words(
             f"shape is too large: it needs {rows} rows of {columns} cipher blocks, and the "
             "counter's limit is 2**32 of each. Split the array, and give each part its own key."
         )
-    tile = tile or [(0, length) for length in grid]
-    sizes = [size for _, size in tile]
-
-    def coordinate(axis: int) -> Array:
-        offset = lax.broadcasted_iota(np.uint32, sizes, axis, out_sharding=sharding)
-        return lax.add(offset, lax.convert_element_type(tile[axis][0], np.uint32))
-
-    row: ArrayLike = _ZERO
-    for axis, length in enumerate(grid[:-1]):
-        row = lax.add(lax.mul(row, np.uint32(length % 2**32)), coordinate(axis))
-    return words_at(key, row, coordinate(len(grid) - 1), blocks)
+    row, column = coordinates(grid, sharding, tile)
+    return words_at(key, row, column, blocks)

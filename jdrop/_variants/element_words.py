@@ -1,14 +1,11 @@
 """A whole random word for each element, where one bit is not enough."""
 
-import math
-
 import jax
-from jax import Array, lax
+from jax import Array
 from jax.sharding import NamedSharding
 
 from jdrop import _xla
-from jdrop._core import meshes
-from jdrop._stream.cipher import random_words
+from jdrop._stream.cipher import coordinates, pick_word, words_at
 
 
 @jax.jit(static_argnames=("shape", "sharding"))
@@ -17,13 +14,10 @@ def element_words(key: Array, shape: tuple[int, ...], sharding: NamedSharding | 
 
     Along the last axis, element `i` is word `i % 4` of block `i // 4`.
     """
-    *rows, length = shape or (1,)
-    blocks = -(-length // 4)
-    whole_blocks = meshes.for_words(sharding, shape, -1)
-
     key = _xla.key_in_own_kernel(key)
-    words = _xla.interleave_in_own_kernel(
-        lambda: random_words(key, (*rows, blocks), 1, whole_blocks), math.prod(shape)
-    )
-    words = lax.reshape(words, (*rows, 4 * blocks), out_sharding=whole_blocks)
-    return meshes.reshard(words[..., :length].reshape(shape), sharding)
+
+    def each_element() -> Array:
+        row, index = coordinates(shape or (1,), sharding if shape else None)
+        return pick_word(words_at(key, row, index >> 2, 1), index & 3).reshape(shape)
+
+    return _xla.share_blocks_on_cpu(key, shape, sharding, each_element)

@@ -32,8 +32,8 @@ def _forward(
 
 def _backward(saved: tuple[Mask, Array], cotangent: Array) -> tuple[None, Array, Array, None]:
     mask, one = saved
-    zeros = jnp.zeros_like(cotangent)
-    return None, _select(mask, cotangent, zeros, one), _select(mask, zeros, cotangent, one), None
+    others, zeros = jax.tree.map(jnp.invert, mask), jnp.zeros_like(cotangent)
+    return None, _select(mask, cotangent, zeros, one), _select(others, cotangent, zeros, one), None
 
 
 _select_with_vjp = jax.custom_vjp(_select)

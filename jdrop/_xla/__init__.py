@@ -6,15 +6,13 @@ it, and tests/xla fails if it is no longer used.
 
 from jdrop._xla.barriers import compute_floats_once, compute_once, in_own_kernel
 from jdrop._xla.lone_cpu import on_lone_cpu
+from jdrop._xla.noise import noise_in_own_kernel, redraw_on_accelerators, share_blocks_on_cpu
 from jdrop._xla.reductions import reduce
 from jdrop._xla.repacking import join_rows_on_cpu, words_from_bytes_once
 from jdrop._xla.sorting import lowest_indices
 from jdrop._xla.unpacking import unpack_beside
 from jdrop._xla.words import (
-    interleave_in_own_kernel,
     key_in_own_kernel,
-    noise_in_own_kernel,
-    redraw_on_accelerators,
     words_in_own_kernel,
 )
 
@@ -22,7 +20,6 @@ __all__ = [
     "compute_floats_once",
     "compute_once",
     "in_own_kernel",
-    "interleave_in_own_kernel",
     "join_rows_on_cpu",
     "key_in_own_kernel",
     "lowest_indices",
@@ -30,6 +27,7 @@ __all__ = [
     "on_lone_cpu",
     "redraw_on_accelerators",
     "reduce",
+    "share_blocks_on_cpu",
     "unpack_beside",
     "words_from_bytes_once",
     "words_in_own_kernel",

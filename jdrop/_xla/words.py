@@ -1,25 +1,21 @@
 """Keeping the cipher in one vectorised kernel, away from whatever reads its words."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jdrop._core import meshes
-from jdrop._xla.barriers import compute_floats_once, compute_once, divide_by_one, in_own_kernel
+from jdrop._xla.barriers import compute_once, divide_by_one, in_own_kernel
 from jdrop._xla.lone_cpu import on_lone_cpu
 
 Shape = tuple[int, ...]
-Result = TypeVar("Result")
 
 _VECTOR = 8
 _ROW_STEP = 16
 # About how many multiplies one random word costs.
-_WORD_COST = 16
+WORD_COST = 16
 
 
 def key_in_own_kernel(key: Array) -> Array:
@@ -64,7 +60,7 @@ def lengthen_lone_row(
         longer = tuple(n + -n % _ROW_STEP if n > 1 else n for n in grid)
         return in_own_kernel(lambda: words(longer))[tuple(map(slice, grid))]
 
-    return on_lone_cpu(_WORD_COST * math.prod(grid), lengthened, usual)
+    return on_lone_cpu(WORD_COST * math.prod(grid), lengthened, usual)
 
 
 def words_in_own_kernel(words: Callable[[Shape], Array], grid: Shape, axis: int) -> Array:
@@ -74,42 +70,3 @@ def words_in_own_kernel(words: Callable[[Shape], Array], grid: Shape, axis: int)
     32 bits.
     """
     return lengthen_lone_row(words, grid, lambda: compute_along_longest(words(grid), axis))
-
-
-def _interleave(words: Sequence[Array]) -> Array:
-    shape = (*words[0].shape, 4)
-    a, b, c, d = (lax.broadcast_in_dim(word, shape, range(word.ndim)) for word in words)
-    sharding = meshes.explicit(a)
-    lane = lax.broadcasted_iota(np.int32, shape, len(shape) - 1, out_sharding=sharding)
-    return jnp.where(lane < 2, jnp.where(lane == 0, a, b), jnp.where(lane == 2, c, d))
-
-
-def interleave_in_own_kernel(block: Callable[[], Sequence[Array]], size: int) -> Array:
-    """`jnp.stack(block(), -1)`, for the four words of a cipher block, `size` in all.
-
-    XLA (JAX 0.10 to 0.12) runs the cipher once for each operand of a stack. A selection
-    runs it once for all four, provided that a CPU does not fuse it into a consumer.
-    """
-
-    def stacked() -> Array:
-        return _interleave(block())
-
-    return on_lone_cpu(_WORD_COST * size, lambda: in_own_kernel(stacked), stacked)
-
-
-def noise_in_own_kernel(noise: Array) -> Array:
-    """Gives normal `noise`.
-
-    If it has several consumers, XLA's CPU back end (JAX 0.10 to 0.12) splits `erf_inv`
-    into six passes over memory.
-    """
-    return on_lone_cpu(_WORD_COST * noise.size, lambda: compute_floats_once(noise), lambda: noise)
-
-
-def redraw_on_accelerators(multiply: Callable[[Array], Result], x: Array) -> Result:
-    """Gives `multiply(x)`, which multiplies by noise that it draws.
-
-    XLA (JAX 0.10 to 0.12) keeps the noise for the backward pass, at four bytes an element.
-    Only a CPU, where arithmetic costs more than memory, should.
-    """
-    return lax.platform_dependent(x, cpu=multiply, default=jax.checkpoint(multiply))
