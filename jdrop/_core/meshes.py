@@ -5,9 +5,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
+
+from jdrop._core.keys import mark_used
 
 AxisName = Hashable | Sequence[Hashable] | None
 Axes = tuple[Hashable, ...]
@@ -201,11 +202,7 @@ def differing_axes(axis_name: AxisName, key: Array, split: Axes, *, shared: bool
 
 def fold(key: Array, axes: Axes) -> Array:
     """This shard's key."""
-    if not axes:
-        return key
-    if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        jax.random.bits(key, (0,))  # To jax.debug_key_reuse, folding a key is not a use of it.
-    return jax.random.fold_in(key, lax.axis_index(axes))
+    return jax.random.fold_in(mark_used(key), lax.axis_index(axes)) if axes else key
 
 
 def shard_key(key: Array, axis_name: AxisName, data: Any, *, shared: bool) -> Array:

@@ -15,9 +15,8 @@ from jdrop._core.meshes import AxisName
 from jdrop._core.switch import Switch
 from jdrop._dropout.claim import claim_key
 from jdrop._packed import PackedMask, from_words
-from jdrop._stream.cipher import Box, key_words
 from jdrop._stream.decision import clear_padding, mask_words
-from jdrop._stream.packing import WORD, packed_axis, word_grid
+from jdrop._stream.packing import packed_axis, word_grid
 
 
 @jax.jit(static_argnames=("shape", "sharding", "axis"))
@@ -40,20 +39,6 @@ def draw(
         return clear_padding(keep, (shape or (1,))[axis], axis, sharding)
 
     return from_words(_xla.words_in_own_kernel(words, grid, axis), shape, axis)
-
-
-def draw_tile(key: Array, rate: Rate, shape: tuple[int, ...], tile: Box) -> Array:
-    """Draws one tile of `draw`'s mask, as bools. It must not start inside a word."""
-    axis = packed_axis(shape)
-    starts, sizes = map(list, zip(*tile, strict=True))
-    starts[axis] //= WORD
-    key = _xla.key_in_own_kernel(key_words(key))
-
-    def words(drawn: tuple[int, ...]) -> Array:
-        return mask_words(key, rate, shape, axis, list(zip(starts, drawn, strict=True)))
-
-    grid = word_grid(sizes, axis)
-    return from_words(_xla.words_in_own_kernel(words, grid, axis), sizes, axis).unpack()
 
 
 def draw_mask(

@@ -24,7 +24,7 @@ def _by_example(x: Array) -> NamedSharding | None:
 
 @jax.jit(static_argnames="count")
 def _leading_indices(x: Array, count: int) -> Array:
-    return lax.broadcasted_iota(np.int32, (len(x), count), 1, out_sharding=_by_example(x))
+    return lax.broadcasted_iota(np.int32, (x.shape[0], count), 1, out_sharding=_by_example(x))
 
 
 @jax.jit(static_argnames=("prefix", "count"))

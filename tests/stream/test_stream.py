@@ -4,18 +4,20 @@ import hashlib
 import itertools
 import json
 import math
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import pallas as pl
 from numpy.testing import assert_array_equal
 
 import jdrop
-from jdrop._dropout.draw import draw_tile
+from jdrop._packed import from_words
 from jdrop._stream.cipher import threefry4x32
-from jdrop._stream.decision import decide
-from jdrop._stream.packing import packed_axis
+from jdrop._stream.decision import decide, mask_words
+from jdrop._stream.packing import packed_axis, split_bits, word_grid
 from tests.support import DATA, KEY, make_mesh, reference
 
 GOLDEN = json.loads((DATA / "stream_v1.json").read_text())
@@ -110,6 +112,35 @@ def test_decisions_with_many_ties_match_the_reference(rate):
     assert_array_equal(jax.jit(decide)(list(random), np.float32(rate)), want)
 
 
+def draw_tile(rate, shape, starts, sizes):
+    axis, starts = packed_axis(shape), list(starts)
+    starts[axis] //= 32
+    tile = list(zip(starts, word_grid(sizes, axis), strict=True))
+    words = mask_words(jax.random.key_data(KEY), rate, shape, axis, tile)
+    return from_words(words, sizes, axis).unpack()
+
+
+def test_the_stream_traces_inside_a_pallas_kernel():
+    shape, rows = (8, 96), 4
+
+    def kernel(key, rate, keep):
+        tile = [(pl.program_id(0) * rows, rows), (0, 3)]
+        words = mask_words([key[0], key[1]], rate[0], shape, -1, tile)
+        keep[...] = split_bits(words, -1).reshape(rows, -1)
+
+    draw = pl.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct(shape, bool),
+        grid=2,
+        out_specs=pl.BlockSpec((rows, 96), lambda block: (block, 0)),
+        interpret=True,
+    )
+    arguments = np.uint32([0, 7]), np.float32([0.3])
+    assert_array_equal(draw(*arguments), reference.mask([0, 7], shape, 0.3))
+    # The interpreter would take these, and a kernel's compiler would not.
+    assert not re.search("barrier|platform_index|cond", str(jax.make_jaxpr(draw)(*arguments)))
+
+
 @pytest.mark.parametrize(
     ("shape", "starts", "sizes"),
     [
@@ -119,7 +150,7 @@ def test_decisions_with_many_ties_match_the_reference(rate):
     ],
 )
 def test_a_tile_is_a_slice_of_the_mask(shape, starts, sizes):
-    tile = jax.jit(lambda starts: draw_tile(KEY, 0.3, shape, list(zip(starts, sizes, strict=True))))
+    tile = jax.jit(lambda starts: draw_tile(0.3, shape, starts, sizes))
     whole = jdrop.draw_mask(KEY, shape, 0.3).unpack()
     assert_array_equal(tile(starts), jax.lax.dynamic_slice(whole, starts, sizes))
 
@@ -130,7 +161,7 @@ def test_a_tile_is_a_slice_of_the_mask(shape, starts, sizes):
 )
 def test_the_far_end_of_a_huge_mask(shape, starts):
     sizes = [1] * (len(shape) - 1) + [64]
-    tile = jax.jit(lambda: draw_tile(KEY, 0.5, shape, list(zip(starts, sizes, strict=True))))()
+    tile = jax.jit(lambda: draw_tile(0.5, shape, starts, sizes))()
     indices = [(*starts[:-1], starts[-1] + i) for i in range(64)]
     assert_array_equal(tile.ravel(), [reference.is_kept([0, 7], shape, 0.5, i) for i in indices])
 
