@@ -135,7 +135,10 @@ WORKAROUNDS = [
     Workaround("share_blocks_on_cpu", usual, gaussian, (256, 768)),
     Workaround("noise_in_own_kernel", same, gaussian, (256, 768)),
     Workaround("redraw_on_accelerators", lambda f, x: f(x), gaussian, (256, 768), platform="cuda"),
-    Workaround("products.should_swap", lambda *_: False, attention, (2, 512, 4, 64)),
+    Workaround(
+        "index_in_each_thread", lambda index, _: index, gaussian, (256, 768), platform="cuda"
+    ),
+    Workaround("products.should_swap", lambda *_: False, attention, (64, 32, 4, 32)),
     Workaround("jdrop._attention.xla.passes.sum_last_axis", plain_sum, attention, (64, 32, 4, 32)),
     Workaround("lowest_indices", argsort, output_of(jdrop.token_dropout), (64, 197, 8)),
     Workaround("join_rows_on_cpu", usual, through_bytes, (7, 40, 1001)),

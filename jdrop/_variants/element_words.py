@@ -18,6 +18,7 @@ def element_words(key: Array, shape: tuple[int, ...], sharding: NamedSharding | 
 
     def each_element() -> Array:
         row, index = coordinates(shape or (1,), sharding if shape else None)
+        index = _xla.index_in_each_thread(index, row)
         return pick_word(words_at(key, row, index >> 2, 1), index & 3).reshape(shape)
 
     return _xla.share_blocks_on_cpu(key, shape, sharding, each_element)

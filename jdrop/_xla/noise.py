@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding
+from jax.typing import ArrayLike
 
 from jdrop._core import meshes
 from jdrop._stream.cipher import pick_word, random_words
@@ -49,6 +50,15 @@ def share_blocks_on_cpu(
     if length > 2**32:  # A uint32 can number the blocks, but not the elements.
         return by_blocks()
     return lax.platform_dependent(cpu=by_blocks, default=usual)
+
+
+def index_in_each_thread(index: Array, row: ArrayLike) -> Array:
+    """Gives `index`, the position along the last axis, in a form that depends on the row.
+
+    XLA's GPU back end (JAX 0.11) would compute what depends only on it in a kernel of its own.
+    LLVM then could not see that a thread's four elements share one cipher block.
+    """
+    return lax.sub(lax.add(index, row), row)
 
 
 def noise_in_own_kernel(noise: Array) -> Array:
