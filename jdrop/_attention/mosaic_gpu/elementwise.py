@@ -1,0 +1,87 @@
+"""Runs a function of scalars on a kernel's tiles. Mosaic lowers too little of what `vmap` makes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend import core
+
+from jdrop._attention.program import Program
+
+_LOWERED = frozenset(
+    "abs add and clamp convert_element_type div eq exp exp2 ge gt integer_pow le log "  # noqa: SIM905
+    "logistic lt max min mul ne neg not or rem rsqrt select_n shift_left shift_right_arithmetic "
+    "shift_right_logical sign sqrt square sub tanh xor one_minus_square".split()
+)
+_RESTATED: dict[str, Callable[..., Array]] = {
+    "add_any": lax.add,
+    "copy": lambda x: x,
+    "stop_gradient": lambda x: x,
+}
+_DTYPES = frozenset(map(np.dtype, (bool, np.int32, np.float32)))
+
+
+def _trace(function: Callable[..., Any], args: Sequence[Any]) -> tuple[core.Jaxpr, Any]:
+    """A program with no calls in it, from scalar leaves to leaves, and its results' structure."""
+    leaves, structure = jax.tree.flatten(args)
+    results = []
+
+    def flat(*leaves: Array) -> Any:
+        results.append(function(*structure.unflatten(leaves)))
+        return jax.tree.leaves(results[0])
+
+    program = Program.of(flat, [np.zeros((), x.dtype) for x in leaves])
+    return program.jaxpr.jaxpr, jax.tree.structure(results[0])
+
+
+def _is_power_of_constant(eqn: core.JaxprEqn) -> bool:
+    """Whether it is such as ALiBi's `2.0 ** x`. Mosaic has `exp2` but no `pow`."""
+    if eqn.primitive.name != "pow" or not isinstance(base := eqn.invars[0], core.Literal):
+        return False
+    return bool(base.val > 0)
+
+
+def first_unsupported(function: Callable[..., Any], *args: Any) -> str | None:
+    """The first operation in `function` that `on_tiles` cannot put in a kernel."""
+    for eqn in _trace(function, args)[0].eqns:
+        name = eqn.primitive.name
+        if name not in _LOWERED and name not in _RESTATED and not _is_power_of_constant(eqn):
+            return name
+        if name == "select_n" and eqn.invars[0].aval.dtype != bool:  # type: ignore[attr-defined]
+            return "select_n by an integer"
+        if name == "integer_pow" and eqn.params["y"] < 2:
+            return f"the power {eqn.params['y']}"
+        for var in eqn.outvars:
+            aval: Any = var.aval
+            if aval.shape or aval.dtype not in _DTYPES:
+                return f"{name} that gives {aval.str_short()}"
+    return None
+
+
+def _apply(eqn: core.JaxprEqn, operands: list[Array]) -> Array:
+    if _is_power_of_constant(eqn):
+        base: Any = eqn.invars[0]
+        return lax.exp2(operands[1].astype(np.float32) * np.log2(np.float32(base.val)))
+    shape = max((x.shape for x in operands), key=len)
+    operands = [jnp.broadcast_to(x, shape) for x in operands]
+    if restated := _RESTATED.get(eqn.primitive.name):
+        return restated(*operands)
+    return eqn.primitive.bind(*operands, **eqn.params)
+
+
+def on_tiles(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, whose leaves are scalars or tiles of one shape. So are its results."""
+    jaxpr, structure = _trace(function, args)
+    values = dict(zip(jaxpr.invars, jax.tree.leaves(args), strict=True))
+
+    def read(atom: Any) -> Array:
+        return (
+            jnp.asarray(atom.val, atom.aval.dtype) if type(atom) is core.Literal else values[atom]
+        )
+
+    for eqn in jaxpr.eqns:
+        values[eqn.outvars[0]] = _apply(eqn, list(map(read, eqn.invars)))
+    return structure.unflatten(map(read, jaxpr.outvars))
