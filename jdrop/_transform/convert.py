@@ -2,8 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 from jdrop._transform.bernoulli import SPLIT
 from jdrop._transform.listing import list_draws
@@ -43,35 +43,19 @@ def convert(fn: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(fn, updated=())
     def converted(*args: P.args, **kwargs: P.kwargs) -> R:
-        return _call(tracer, fn, args, kwargs, expect_draws=True)
+        traced = tracer(fn, args, kwargs)
+        draws = list_draws(traced.program)
+        warn_of_draws_left(draws)
+        if any(draw.obstacle == SPLIT for draw in draws):
+            # Its twin in the other pass may be whole, and converting only that would be wrong.
+            warnings.warn("jdrop.convert therefore leaves all of fn as it is.", stacklevel=2)
+            return traced.run()
+        if not any(draw.drawn_by == "jax.random" for draw in draws):
+            warnings.warn(
+                "jdrop.convert found no jax.random.bernoulli in fn. Is dropout turned on in this "
+                "call? jdrop.sites lists the draws that there are.",
+                stacklevel=2,
+            )
+        return traced._replace(program=rewrite(traced.program)).run()
 
     return converted
-
-
-def call_converted(fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
-    """`convert(fn)(*args, **kwargs)`, for a function that may well have no draw to convert."""
-    return _call(CallTracer(), fn, args, kwargs, expect_draws=False)
-
-
-def _call(
-    tracer: CallTracer,
-    fn: Callable[..., R],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    *,
-    expect_draws: bool,
-) -> R:
-    traced = tracer(fn, args, kwargs)
-    draws = list_draws(traced.program)
-    warn_of_draws_left(draws)
-    if any(draw.obstacle == SPLIT for draw in draws):
-        # Its twin in the other pass may be whole, and converting only that would be wrong.
-        warnings.warn("jdrop.convert therefore leaves all of fn as it is.", stacklevel=3)
-        return traced.run()
-    if expect_draws and not any(draw.drawn_by == "jax.random" for draw in draws):
-        warnings.warn(
-            "jdrop.convert found no jax.random.bernoulli in fn. Is dropout turned on in this call? "
-            "jdrop.sites lists the draws that there are.",
-            stacklevel=3,
-        )
-    return traced._replace(program=rewrite(traced.program)).run()

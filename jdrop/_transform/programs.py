@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import cast
 
+import jax
 from jax.core import ShapedArray
 from jax.extend import core
 
@@ -44,6 +45,8 @@ def inner_programs(eqn: core.JaxprEqn) -> Iterator[Program]:
     for value in pending:
         if isinstance(value, Program):
             yield value
+        elif isinstance(value, jax.stages.Traced):
+            yield value.jaxpr
         elif isinstance(value, tuple):
             pending.extend(value)
 

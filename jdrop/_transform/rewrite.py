@@ -148,5 +148,5 @@ def warn_of_draws_left(draws: Sequence[Draw]) -> None:
             warnings.warn(
                 f"jdrop.convert leaves the jax.random.bernoulli at {draw.place} as it is, because "
                 f"{draw.obstacle}.",
-                stacklevel=4,
+                stacklevel=3,
             )

@@ -109,7 +109,8 @@ class Traced(NamedTuple):
 
     def run(self) -> Any:
         """The call's results."""
-        arrays = core.jaxpr_as_fun(self.program)(*self.arrays)
+        # `jaxpr_as_fun` would turn `jax.debug_nans` off.
+        arrays = jax.core.eval_jaxpr(self.program.jaxpr, self.program.consts, *self.arrays)
         return self.results.fill([jnp.asarray(array) for array in arrays])
 
 

@@ -316,6 +316,27 @@ def test_a_kernel_is_left_with_a_warning():
         assert_same(jdrop.convert(call)(), call())
 
 
+@pytest.mark.parametrize("flag", ["jax_remat3", "jax_custom_vjp3"])
+def test_what_a_future_flag_encloses_is_left_with_a_warning(flag):
+    def fn(x):
+        return jax.checkpoint(functools.partial(in_custom_vjp, bernoulli))(x)
+
+    before = getattr(jax.config, flag)
+    jax.config.update(flag, True)
+    try:
+        with pytest.warns(UserWarning, match="inside a call_hi_primitive"):
+            assert_same(jdrop.convert(fn)(X), drop(bernoulli, KEY, X))
+    finally:
+        jax.config.update(flag, before)
+
+
+def test_debug_nans_still_works():
+    with jax.debug_nans(True):
+        jdrop.convert(lambda x: jnp.var(drop(bernoulli, KEY, x)))(X)
+        with pytest.raises(FloatingPointError):
+            jdrop.convert(lambda x: jnp.log(drop(bernoulli, KEY, x)))(X)
+
+
 def test_accelerators():
     lower_for_accelerators(both_passes(jdrop.convert(functools.partial(in_scan, bernoulli))), X)
 
