@@ -98,4 +98,5 @@ def drop_connect(
             "floating-point arrays with two axes or more. Check the order of the arguments, or "
             "pass select=lambda path, leaf: True."
         )
-    return tree.unflatten(y for y, _ in results), tree.unflatten(mask for _, mask in results)
+    dropped, masks = zip(*results, strict=True)
+    return jax.tree.unflatten(tree, dropped), jax.tree.unflatten(tree, masks)
