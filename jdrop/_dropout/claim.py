@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jdrop._core.checks import Rate
+from jdrop._core.keys import mark_used
 from jdrop._stream.cipher import key_words
 
 # It gives its first operand, and lowers to nothing. Unlike a named `jit`, a primitive keeps its
@@ -40,6 +40,5 @@ def claim_key(key: Array, rate: Rate, shape: tuple[int, ...]) -> Array:
             f"key has {words.size} words, and jdrop's cipher takes four at most. Make one that "
             "fits with jax.random.wrap_key_data(jax.random.bits(key, (2,), 'uint32'))."
         )
-    if key.dtype != words.dtype:
-        jax.random.bits(key, (0,))  # It lowers to nothing, but jax.debug_key_reuse sees a use.
+    mark_used(key)
     return mark_site(words, rate, shape)

@@ -12,6 +12,7 @@ from jax.tree_util import KeyPath, keystr
 from jax.typing import ArrayLike
 
 from jdrop._core import checks
+from jdrop._core.keys import mark_used
 from jdrop._core.meshes import AxisName
 from jdrop._core.switch import Switch
 from jdrop._dropout.dropout import dropout
@@ -90,6 +91,8 @@ def drop_connect(
             forward_mode=forward_mode,
         )
 
+    if key is not None:
+        mark_used(key)
     leaves, tree = jax.tree.flatten_with_path(params)
     results = [drop(path, leaf) for path, leaf in leaves]
     if all(mask is None for _, mask in results):

@@ -11,6 +11,7 @@ from jax.experimental import checkify
 from jax.extend.random import define_prng_impl
 
 import jdrop
+from jdrop._variants.drop_connect import drop_connect
 from jdrop.compat import ascend, mxnet, paddle
 from tests.support import KEY, assert_close, assert_same, make_mesh, normal, reference
 
@@ -40,6 +41,7 @@ FUNCTIONS = {
     "gaussian": output_of(jdrop.gaussian_dropout),
     "block": output_of(jdrop.drop_block, 2),
     "token": output_of(jdrop.token_dropout),
+    "connect": output_of(drop_connect),
     "zoneout": two_leaves,
     "draw_mask": through_mask,
     "ascend": through_bytes,
@@ -148,6 +150,7 @@ def test_a_computed_narrow_rate_is_rounded_to_its_dtype(dtype):
 def test_tracing_starts_no_back_end():
     code = """
 import jax, jdrop
+from jdrop._variants.drop_connect import drop_connect
 from jdrop.compat import ascend
 
 def run(x):
