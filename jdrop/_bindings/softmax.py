@@ -7,9 +7,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jdrop._core.meshes import AxisName
 from jdrop._softmax import linear
-from jdrop._softmax.chunks import Projection
 from jdrop._softmax.loss import Options, Reduction, real_array
 from jdrop._softmax.output import softmax_output
+from jdrop._softmax.projection import Projection
 
 
 class LossLayer(Protocol):

@@ -1,9 +1,10 @@
 """The class axis: sums along it, and what lies at a label."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, P, lax
 
 from jdrop import _xla
 from jdrop._core import meshes
@@ -35,25 +36,33 @@ class Classes(NamedTuple):
             return labels
         return labels - lax.axis_index(self.split).astype(labels.dtype) * x.shape[self.axis]
 
-    def is_label(self, x: Array, labels: Array) -> Array:
-        """True at each row's label, in the shape of `x`."""
+    def is_at(self, x: Array, positions: Array) -> Array:
+        """True at each row's position, in the shape of `x`."""
         sharding = meshes.explicit(x)
-        positions = lax.broadcasted_iota(labels.dtype, x.shape, self.axis, out_sharding=sharding)
-        return self.local(x, labels) == positions
+        every = lax.broadcasted_iota(positions.dtype, x.shape, self.axis, out_sharding=sharding)
+        return positions == every
+
+    def _from_owner(self, x: Array, labels: Array, read: Callable[[Array], Array]) -> Array:
+        """`read(positions)`, from the shard that holds each label. No position is out of range."""
+        positions = self.local(x, labels)
+        inside = jnp.clip(positions, 0, x.shape[self.axis] - 1)
+        if not self.split:
+            return read(inside)
+        return lax.psum(jnp.where(inside == positions, read(inside), 0), self.split)
 
     def pick(self, x: Array, labels: Array) -> Array:
-        """Each row's value at its label, or 0 for a label that is out of range."""
+        """Each row's value at its label. It means nothing for a label that is out of range."""
 
-        def select() -> Array:
-            return jnp.where(self.is_label(x, labels), x, 0).sum(self.axis, keepdims=True)
+        def read(positions: Array) -> Array:
+            def select() -> Array:
+                return jnp.where(self.is_at(x, positions), x, 0).sum(self.axis, keepdims=True)
 
-        picked = workarounds.look_up_labels(x, self.local(x, labels), self.axis, select)
-        return lax.psum(picked, self.split)
+            return workarounds.look_up_labels(x, positions, self.axis, select)
+
+        return self._from_owner(x, labels, read)
 
     def pick_shared(self, values: Array, labels: Array) -> Array:
         """`pick` from one value a class, which all rows share."""
-        positions = self.local(values, labels)
-        inside = jnp.clip(positions, 0, values.size - 1)
-        vector = meshes.reshard(values.ravel(), meshes.explicit(labels, [0]))
-        picked = vector.at[inside].get(out_sharding=meshes.explicit(labels))
-        return lax.psum(jnp.where(inside == positions, picked, 0), self.split)
+        sharding = meshes.explicit(labels)
+        whole = meshes.reshard(values.ravel(), sharding and sharding.update(spec=P(None)))
+        return self._from_owner(values, labels, lambda at: whole.at[at].get(out_sharding=sharding))

@@ -103,11 +103,14 @@ def losses(logits: Array, target: Target, normalizer: Normalizer, classes: Class
     """Each row's loss."""
     top, total = normalizer
 
+    def add_up(x: Array) -> Array:
+        return lax.psum(x.sum(classes.axis, keepdims=True), classes.split)
+
     def weighted_sum(weights: Array) -> Array:
         logs = workarounds.unshared_difference(_widen(logits), top, _HEADROOM)
         if weights.ndim:
-            return classes.sum(weights * _possible(weights, logs)) / _HEADROOM
-        return weights / _HEADROOM * _possible(weights, classes.sum(logs))
+            return add_up(weights * _possible(weights, logs)) / _HEADROOM
+        return weights / _HEADROOM * _possible(weights, add_up(logs))
 
     if target.is_dense:
         score = weighted_sum(target.labels)
@@ -149,12 +152,12 @@ def gradient(
         return weigh(excess - target.labels * total)
     if target.floor is not None:
         excess -= target.floor * total
+    positions = classes.local(exps, target.labels)
 
     def select() -> Array:
-        is_label = classes.is_label(exps, target.labels)
+        is_label = classes.is_at(exps, positions)
         return weigh(jnp.where(is_label, excess - _times(target.peak, total), excess))
 
-    positions = classes.local(exps, target.labels)
     change = target.only_counted(-_times(target.peak, weight))
     return workarounds.scatter_on_cpu(weigh(excess), positions, change, classes.axis, select)
 

@@ -13,9 +13,9 @@ from jax.typing import ArrayLike
 from jdrop._core import checks, meshes
 from jdrop._core.meshes import Axes, AxisName
 from jdrop._core.numerics import working_dtype
-from jdrop._softmax.chunks import Operands, Projection, chunked_loss
 from jdrop._softmax.cross_entropy import as_target_labels
 from jdrop._softmax.loss import Loss, Options, Reduction, check_one_a_class, number
+from jdrop._softmax.projection import Operands, Projection, chunked_loss
 
 
 def check_soft_cap(value: float | None) -> float | None:
@@ -79,24 +79,18 @@ def _on_each_shard(
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
     operands, loss = jax.sharding.reshard((operands, loss), shardings)
     used = set(sum(rows, classes))
-
-    def whole(operands: Operands, loss: Loss) -> Array:
+    if not used:
         return chunked_loss(operands, loss, projection, forward_mode)
 
-    def shard(operands: Operands, loss: Loss) -> Array:
+    def local(operands: Operands, loss: Loss) -> Array:
         loss = dataclasses.replace(loss, mapped=sum(rows, loss.mapped))
         split = projection._replace(split=projection.split + classes)
         return chunked_loss(operands, loss, split, forward_mode)
 
-    if not used:
-        compute = whole
-    elif mesh.manual_axes:  # JAX 0.10 to 0.12 cannot lower this shard_map's gradient in another.
-        compute = jax.sharding.auto_axes(whole, axes=mesh.explicit_axes, out_sharding=out_spec)
-    else:
-        compute = jax.shard_map(
-            shard, mesh=mesh, in_specs=specs, out_specs=out_spec, axis_names=used
-        )
-    result = compute(operands, loss)
+    # JAX 0.10 to 0.12 cannot save values for the backward pass of a shard_map inside another.
+    body = jax.checkpoint(local) if mesh.manual_axes else local
+    mapped = jax.shard_map(body, mesh=mesh, in_specs=specs, out_specs=out_spec, axis_names=used)
+    result = mapped(operands, loss)
     return meshes.reshard(result, NamedSharding(mesh, spec(*given_rows)) if result.ndim else None)
 
 

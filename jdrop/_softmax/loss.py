@@ -52,6 +52,11 @@ def _refuse(reason: str, **given: bool) -> None:
             raise ValueError(f"{name} cannot apply {reason}. Leave {name} at its default.")
 
 
+def _nan_where(condition: Array, dtype: np.dtype) -> Array:
+    """NaN or 0. The bits of -1 are a NaN, and unlike a constant they do not trip debug_nans."""
+    return (-condition.astype(f"int{8 * dtype.itemsize}")).view(dtype)
+
+
 class Options(NamedTuple):
     """The options that every loss takes, checked as far as they can be without arrays."""
 
@@ -186,10 +191,9 @@ class Loss:
             floor = None if floor is None else floor * weights
             mass = peak if floor is None else peak + classes.sum(floor)
             z_loss = None if z_loss is None else z_loss * row_weights
-        counted, in_range = self.counted(labels), (labels >= 0) & (labels < count)
-        is_valid = (in_range if counted is None else in_range | ~counted).astype(dtype)
-        # A traced label cannot raise. This 0 / 0 makes a stray one's loss and gradient NaN.
-        factor = is_valid / is_valid
+        counted, is_stray = self.counted(labels), (labels < 0) | (labels >= count)
+        # A traced label cannot raise, so a stray one makes its row's loss and gradient NaN.
+        factor = 1 + _nan_where(is_stray if counted is None else is_stray & counted, dtype)
         return Target(labels, peak, floor, mass, counted, z_loss=z_loss, factor=factor)
 
     def row_share(self, labels: Array, classes: Classes, dtype: np.dtype) -> Array:

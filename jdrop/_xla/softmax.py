@@ -16,14 +16,12 @@ def look_up_labels(x: Array, labels: Array, axis: int, usual: Callable[[], Array
     """Gives `usual()`, which finds each row's value at its label by a select and a sum.
 
     The CPU back end of JAX 0.10 to 0.12 writes the select out at full size, and JAX 0.11's GPU
-    back end may spend a pass over `x` on it. So there one element a row is read instead. A
-    label out of range finds 0.
+    back end may spend a pass over `x` on it. So there one element a row is read instead. The
+    labels must be in range.
     """
 
     def look_up() -> Array:
-        inside = jnp.clip(labels, 0, x.shape[axis] - 1)
-        found = jnp.take_along_axis(x, inside, axis, mode="promise_in_bounds")
-        return jnp.where(inside == labels, found, 0)
+        return jnp.take_along_axis(x, labels, axis, mode="promise_in_bounds")
 
     sharding = meshes.explicit(x)
     if sharding is not None and sharding.spec[axis] is not None:

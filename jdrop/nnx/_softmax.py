@@ -18,11 +18,15 @@ _LINEAR_KERNEL_INIT = nnx.initializers.lecun_normal()
 class _LossLayer(nnx.Module):
     """A module that holds the options of a loss."""
 
+    # A module that was pickled without these options reads them from here.
+    z_loss: ArrayLike = 0.0
+    class_weights: ArrayLike | None = None
+
     def __init__(self, options: Options, forward_mode: bool) -> None:
         self.ignore_label = options.ignore_label
         self.smoothing: ArrayLike = options.smoothing
-        self.z_loss: ArrayLike = options.z_loss
-        self.class_weights: ArrayLike | None = options.class_weights
+        self.z_loss = options.z_loss
+        self.class_weights = options.class_weights
         self.reduction = options.reduction
         self.axis_name = options.axis_name
         self.forward_mode = forward_mode

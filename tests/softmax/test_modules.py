@@ -1,5 +1,7 @@
 """The NNX and Linen modules beside Flax's own linear layers."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,6 +82,15 @@ def test_softmax_output_passes_z_loss_and_class_weights():
     expected = reference(logits, LABELS, **LOSS)
     close(nnx.jit(lambda head: head(logits, LABELS))(jdrop.nnx.SoftmaxOutput(**LOSS)), expected)
     close(jdrop.linen.SoftmaxOutput(**LOSS).apply({}, logits, LABELS), expected)
+
+
+def test_a_softmax_output_pickled_without_the_newer_options_works():
+    head = jdrop.nnx.SoftmaxOutput(ignore_label=-1)
+    del vars(head)["z_loss"], vars(head)["class_weights"]
+    logits = problem((4, 5), width=8)[0]
+    close(
+        pickle.loads(pickle.dumps(head))(logits, LABELS), reference(logits, LABELS, ignore_label=-1)
+    )
 
 
 @pytest.mark.parametrize(
