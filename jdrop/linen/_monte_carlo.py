@@ -1,67 +1,61 @@
 """Monte Carlo dropout for Linen models."""
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from flax import linen as nn
+from flax.typing import VariableDict
 from jax.typing import ArrayLike
 
-from jdrop._bindings import layers, monte_carlo
+from jdrop._bindings import layers
+from jdrop._bindings.monte_carlo import summaries
+from jdrop._bindings.monte_carlo.sampling import PyTree, summarize
+from jdrop._core import checks
 from jdrop.linen._convert import Converted
-from jdrop.linen._intercept import intercepting, overriding
-from jdrop.linen._layer import Stochastic
+from jdrop.linen._monte_carlo_flags import overruling_flags
 
 
-def _set_flags(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-    module = context.module
-    if isinstance(module, nn.Dropout | nn.MultiHeadDotProductAttention | Stochastic):
-        name, value = "deterministic", False
-    elif isinstance(module, nn.BatchNorm):
-        name, value = "use_running_average", True
-    else:
-        return call(*args, **kwargs)
-    # Linen wants the flag in the call or in the field, never in both.
-    signature = inspect.signature(context.orig_method)
-    if name not in signature.parameters:
-        with overriding(module, name, value):
-            return call(*args, **kwargs)
-    bound = signature.bind_partial(*args, **kwargs)
-    bound.arguments[name] = value
-    with overriding(module, name, None):
-        return call(*bound.args, **bound.kwargs)
-
-
-def _forward(model: Any, variables: Any, args: Any, kwargs: Any) -> Any:
-    with intercepting(_set_flags, "monte carlo"):
-        return model.apply(variables, *args, **kwargs)
-
-
-def _run(
-    summary: Any, key: Any, count: Any, model: Any, variables: Any, args: Any, kwargs: Any
-) -> Any:
+def _summarize(
+    summary: summaries.Summary,
+    key: ArrayLike,
+    num_samples: int,
+    model: nn.Module | Converted,
+    variables: VariableDict,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> list[PyTree]:
+    if not isinstance(model, nn.Module | Converted):
+        raise TypeError(
+            f"model must be a flax.linen.Module or the result of convert, got "
+            f"{checks.describe(model)}. Pass the key, the module, then its variables."
+        )
     key, given = layers.typed_key(key), kwargs.get("rngs")
     if not isinstance(given, Mapping):
         given = {} if given is None else {"params": given}
     rngs = {name: layers.typed_key(rng, f"rngs[{name!r}]") for name, rng in given.items()}
     kwargs = {**kwargs, "rngs": {"dropout": key, **rngs}}
-    monte_carlo.refuse_legacy_keys(args, kwargs)
-    return monte_carlo.run(summary, key, count, _forward, model, variables, args, kwargs)
+
+    def forward(operands: PyTree) -> PyTree:
+        variables, args, kwargs = operands
+        with overruling_flags():
+            return model.apply(variables, *args, **kwargs)
+
+    return summarize(summary, key, num_samples, forward, (variables, args, kwargs))
 
 
 def mc_samples(
     key: ArrayLike,
     model: nn.Module | Converted,
-    variables: Any,
+    variables: VariableDict,
     /,
     *args: Any,
     num_samples: int,
     **kwargs: Any,
-) -> Any:
+) -> PyTree:
     """Applies a model many times, with dropout on and BatchNorm in evaluation.
 
-    That holds for Flax's layers and jdrop's, attention included, whatever flags the model
-    passes to them.
+    In every module, Flax's or your own, `deterministic` is False and `use_running_average` is
+    True, as a field and as an argument of a method.
 
     Args:
         key: The source of each sample's `"dropout"` key. It is also folded into the keys of
@@ -69,11 +63,15 @@ def mc_samples(
         model: A module, or the result of `convert`.
         variables: The model's variables.
         *args: The model's arguments.
-        num_samples: How many times to apply it. The runs are a loop, compiled once.
+        num_samples: How many times to apply it. The runs are one compiled loop.
         **kwargs: The keyword arguments of `model.apply`, such as `method=`.
 
     Returns:
         The model's outputs, each with a new first axis of size `num_samples`.
+
+    Raises:
+        ValueError: If no output depends on the sample's key.
+        TypeError: If an output depends on a key that cannot be refreshed.
 
     Example:
         >>> import jdrop.linen
@@ -84,18 +82,19 @@ def mc_samples(
     Reference:
         Gal and Ghahramani, "Dropout as a Bayesian approximation", 2016.
     """
-    return _run(monte_carlo.samples, key, num_samples, model, variables, args, kwargs)
+    (samples,) = _summarize(summaries.samples, key, num_samples, model, variables, args, kwargs)
+    return samples
 
 
 def mc_moments(
     key: ArrayLike,
     model: nn.Module | Converted,
-    variables: Any,
+    variables: VariableDict,
     /,
     *args: Any,
     num_samples: int,
     **kwargs: Any,
-) -> tuple[Any, Any]:
+) -> tuple[PyTree, PyTree]:
     """The mean and variance of `mc_samples`, in memory that does not grow with `num_samples`.
 
     The arguments are those of `mc_samples`.
@@ -104,4 +103,5 @@ def mc_moments(
         `(mean, variance)`, each shaped like the model's outputs, in float32 at least. The
         variance divides by `num_samples`, as `jnp.var` does.
     """
-    return _run(monte_carlo.moments, key, num_samples, model, variables, args, kwargs)
+    mean, variance = _summarize(summaries.moments, key, num_samples, model, variables, args, kwargs)
+    return mean, variance

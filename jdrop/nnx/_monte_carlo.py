@@ -1,56 +1,55 @@
 """Monte Carlo dropout for NNX models."""
 
-import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdrop._bindings import layers, monte_carlo
-from jdrop.nnx._layer import Stochastic
+from jdrop._bindings import layers
+from jdrop._bindings.monte_carlo import summaries
+from jdrop._bindings.monte_carlo.sampling import PyTree, summarize
+from jdrop.linen._monte_carlo_flags import overruling_flags
+from jdrop.nnx._monte_carlo_flags import overrule_flags
 
-Method = str | Callable[..., Any]
-
-_FLAGS = {"deterministic": False, "use_running_average": True}
-_FLAGGED = (nnx.Dropout, nnx.MultiHeadAttention, nnx.BatchNorm, Stochastic)
-
-
-@functools.cache
-def _pinned(cls: Any) -> type:
-    """A subclass that overrules the flags given to its call, which would win over its own."""
-
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        kwargs = {name: _FLAGS.get(name, value) for name, value in kwargs.items()}
-        return cls.__call__(self, *args, **kwargs)
-
-    return type(cls)(cls.__name__, (cls,), {"__call__": call})
+Method = str | Callable[..., PyTree]
 
 
-def _forward(graphdef: Any, state: Any, method: Method) -> Any:
-    model, args, kwargs = copy = nnx.merge(graphdef, state, copy=True)
-    for _, node in list(nnx.iter_graph(copy, graph=True)):
-        if isinstance(node, nnx.Module):
-            for name in _FLAGS.keys() & vars(node).keys():
-                setattr(node, name, _FLAGS[name])
-        if isinstance(node, _FLAGGED):
-            node.__class__ = _pinned(type(node))
-    if isinstance(method, str):
-        return getattr(model, method)(*args, **kwargs)
-    return method(model, *args, **kwargs)
+def _on_any_copy(method: Method, model: nnx.Module) -> Method:
+    """`method` in a form that reaches the copy of `model`, and the subclass that it is given."""
+    if inspect.ismethod(method) and method.__self__ is model:
+        method = method.__func__
+    names = (name for name in dir(type(model)) if getattr(type(model), name, None) is method)
+    return next(names, method)
 
 
-def _run(
-    summary: Any, key: Any, count: Any, method: Method, model: Any, args: Any, kwargs: Any
-) -> Any:
-    if isinstance(kwargs.get("rngs"), Array):  # Only typed keys are refreshed.
-        kwargs["rngs"] = layers.typed_key(kwargs["rngs"], "rngs")
-    monte_carlo.refuse_legacy_keys(args, kwargs)
-    if getattr(method, "__self__", None) is model:  # A bound method would run the original.
-        method = method.__func__  # type: ignore[union-attr]
+def _summarize(
+    summary: summaries.Summary,
+    key: ArrayLike,
+    num_samples: int,
+    model: nnx.Module,
+    method: Method,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> list[PyTree]:
+    rngs = kwargs.get("rngs")
+    if isinstance(rngs, Array | np.ndarray) and rngs.dtype == np.uint32:
+        kwargs["rngs"] = layers.typed_key(rngs, "rngs")  # Only typed keys are refreshed.
+    method = _on_any_copy(method, model)
     graphdef, state = nnx.split((model, args, kwargs), graph=True)
-    return monte_carlo.run(summary, key, count, _forward, graphdef, state, method)
+
+    def forward(state: nnx.State) -> PyTree:
+        model, args, kwargs = copy = nnx.merge(graphdef, state, copy=True)
+        overrule_flags(copy)
+        with overruling_flags():  # For Linen modules inside nnx.bridge.ToNNX.
+            if isinstance(method, str):
+                return getattr(model, method)(*args, **kwargs)
+            return method(model, *args, **kwargs)
+
+    return summarize(summary, layers.typed_key(key), num_samples, forward, state)
 
 
 def mc_samples(
@@ -61,23 +60,28 @@ def mc_samples(
     num_samples: int,
     method: Method = "__call__",
     **kwargs: Any,
-) -> Any:
+) -> PyTree:
     """Runs a model many times, with dropout on and BatchNorm in evaluation.
 
-    That holds for Flax's layers and jdrop's, attention included, whatever flags the model holds
-    or passes to them. The model is not changed: no stream advances.
+    In every module of the model, Flax's or your own, `deterministic` is False and
+    `use_running_average` is True, as an attribute and as an argument of a method. The model is
+    not changed: no stream advances.
 
     Args:
         key: Each sample folds it into the model's streams, and into any `nnx.Rngs` or typed
             key among the arguments.
         model: The model, in either mode.
         *args: The model's arguments.
-        num_samples: How many times to run it. The runs are a loop, compiled once.
+        num_samples: How many times to run it. The runs are one compiled loop.
         method: The method's name, or a function that takes the model first.
         **kwargs: The model's keyword arguments.
 
     Returns:
         The model's outputs, each with a new first axis of size `num_samples`.
+
+    Raises:
+        ValueError: If no output depends on the sample's key.
+        TypeError: If an output depends on a key that cannot be refreshed.
 
     Example:
         >>> import jdrop.nnx
@@ -89,7 +93,8 @@ def mc_samples(
     Reference:
         Gal and Ghahramani, "Dropout as a Bayesian approximation", 2016.
     """
-    return _run(monte_carlo.samples, key, num_samples, method, model, args, kwargs)
+    (samples,) = _summarize(summaries.samples, key, num_samples, model, method, args, kwargs)
+    return samples
 
 
 def mc_moments(
@@ -100,7 +105,7 @@ def mc_moments(
     num_samples: int,
     method: Method = "__call__",
     **kwargs: Any,
-) -> tuple[Any, Any]:
+) -> tuple[PyTree, PyTree]:
     """The mean and variance of `mc_samples`, in memory that does not grow with `num_samples`.
 
     The arguments are those of `mc_samples`.
@@ -109,4 +114,5 @@ def mc_moments(
         `(mean, variance)`, each shaped like the model's outputs, in float32 at least. The
         variance divides by `num_samples`, as `jnp.var` does.
     """
-    return _run(monte_carlo.moments, key, num_samples, method, model, args, kwargs)
+    mean, variance = _summarize(summaries.moments, key, num_samples, model, method, args, kwargs)
+    return mean, variance

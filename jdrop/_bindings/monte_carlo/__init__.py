@@ -1,0 +1,1 @@
+"""Monte Carlo dropout for any model. It imports no Flax."""
