@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 import training
 from flax import nnx
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 from training import UsageError, positive
 
 LOOPBACK = "127.0.0.1"
 CPU_MESH = (4, 2)
+STOPPED = 128 + signal.SIGTERM  # The exit status that a shell reports for SIGTERM.
 # Heads and the MLP's hidden features are split over "model"; other weights are replicated.
 # The optimizer's moments have their weights' names, so they are split alike.
 SPLITS = {
@@ -82,6 +85,12 @@ def check_processes(options: argparse.Namespace) -> None:
             )
 
 
+def listen_for_sigterm() -> threading.Event:
+    received = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: received.set())
+    return received
+
+
 def launch(arguments: list[str], processes: int) -> int:
     """Runs this script in several processes on this machine, until all end or one fails."""
     with socket.socket() as probe:
@@ -90,14 +99,20 @@ def launch(arguments: list[str], processes: int) -> int:
     command = [sys.executable, __file__, *arguments, "--coordinator", coordinator, "--process-id"]
     # Processes on one machine would each claim all of its accelerators.
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    workers = []
+    workers, stop = [], listen_for_sigterm()
     try:
         for index in range(processes):
             workers.append(subprocess.Popen([*command, str(index)], env=environment))
-        while None in (codes := [worker.poll() for worker in workers]) and not any(codes):
+        while True:
+            codes = {worker.poll() for worker in workers}
+            if codes - {None, 0, STOPPED}:
+                return STOPPED if -signal.SIGTERM in codes else 1
+            if None not in codes:
+                return max(codes)
+            if stop.is_set():
+                stop.clear()
+                workers[0].terminate()  # It tells the others.
             time.sleep(0.1)
-        return int(any(codes))
     finally:
         for worker in reversed(workers):  # The coordinator last, or the others report its loss.
             worker.kill()
@@ -118,6 +133,9 @@ def start_jax(options: argparse.Namespace) -> None:
             # JAX's default listens on every interface.
             coordinator_bind_address=f"{options.bind}:{options.coordinator.rpartition(':')[2]}",
         )
+        if jax.default_backend() == "cpu":
+            # Processes that find their step in JAX's cache on disk hang in its collectives.
+            jax.config.update("jax_enable_compilation_cache", False)
 
 
 def make_mesh(options: argparse.Namespace) -> Mesh:
@@ -178,6 +196,8 @@ def open_checkpoints(options: argparse.Namespace, vocabulary: int) -> ocp.Checkp
 
 
 def train(options: argparse.Namespace, text: training.Text) -> None:
+    # After start_jax, since jax.distributed installs a handler that only takes note of SIGTERM.
+    stop = listen_for_sigterm()
     mesh = make_mesh(options)
     say(
         f"mesh {mesh.shape['data']}x{mesh.shape['model']} of {jax.default_backend()} devices, "
@@ -213,9 +233,14 @@ def train(options: argparse.Namespace, text: training.Text) -> None:
             windows = place(text.training_batch(step), mesh, "data")
             model, optimizer, loss = train_step(model, optimizer, windows)
             say(f"step {step} loss {float(loss):.6f}")
-            if manager and (step % options.save_every == 0 or step == options.steps):
+            # Saving needs every process, so all of them stop when one is told to.
+            stopping = multihost_utils.process_allgather(np.array(stop.is_set())).any()
+            if manager and (stopping or step % options.save_every == 0 or step == options.steps):
                 manager.save(step, args=ocp.args.StandardSave(state()))
                 say(f"saved step {step}")
+            if stopping:
+                say(f"stopped after step {step}")
+                sys.exit(STOPPED)
     batches = place(text.validation_batches(), mesh, None, "data")
     say(f"validation loss {float(training.validation_loss(model, batches)):.6f}")
 

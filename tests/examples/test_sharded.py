@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -19,10 +20,11 @@ STEPS, MASKS_A_STEP = 6, 4
 TINY = f"--steps {STEPS} --layers 1 --width 32 --heads 2 --context 16 --batch 6 --rate 0.3".split()
 
 
-def run(*command, code=0):
-    """Gives the lines that a script printed, and leaves none of its processes running."""
+@contextlib.contextmanager
+def started(script, *arguments):
+    """A running script, none of whose processes outlives the context."""
     with subprocess.Popen(
-        [sys.executable, *map(str, command), *TINY],
+        [sys.executable, script, *map(str, arguments)],
         env=os.environ | {"JAX_PLATFORMS": "cpu"},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -30,12 +32,22 @@ def run(*command, code=0):
         start_new_session=True,
     ) as process:
         try:
-            output, errors = process.communicate(timeout=600)
+            yield process
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+def finish(process, code):
+    """Waits for a script, and gives the lines that it has yet to print."""
+    output, errors = process.communicate(timeout=600)
     assert process.returncode == code, errors
     return output.splitlines()
+
+
+def run(*command, code=0):
+    with started(*command, *TINY) as process:
+        return finish(process, code)
 
 
 def losses(lines):
@@ -86,6 +98,29 @@ def test_a_killed_run_resumes_on_other_devices_with_the_same_masks(uninterrupted
     assert masks(killed) == {step: expected[step] for step in (1, 2, 3)}
     assert masks(resumed) == {step: expected[step] for step in (3, 4, 5, 6)}
     assert losses(killed) | losses(resumed) == pytest.approx(losses(uninterrupted), abs=1e-5)
+
+
+def stop_after_a_step(speaker, target):
+    """Sends SIGTERM to `target` once `speaker` has trained. Gives the first and the last step."""
+    first = next(line for line in speaker.stdout if line.startswith("step "))
+    target.terminate()
+    *_, saved, stopped = finish(speaker, 128 + signal.SIGTERM)
+    last = int(stopped.removeprefix("stopped after step "))
+    assert saved == f"saved step {last}"
+    return int(first.split()[1]), last
+
+
+def test_sigterm_saves_and_stops_every_process(tmp_path):
+    endless = [*TINY, "--steps", 10**6, "--save-every", 10**6, "--checkpoints", tmp_path]
+    options = [*endless, "--mesh", "2x1", "--processes", 2]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        worker = [*options, "--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--process-id"]
+    with started(SCRIPT, *worker, 0) as first, started(SCRIPT, *worker, 1) as second:
+        _, last = stop_after_a_step(first, target=second)
+        finish(second, 128 + signal.SIGTERM)
+    with started(SCRIPT, *options) as launcher:
+        resumed, _ = stop_after_a_step(launcher, target=launcher)
+    assert resumed == last + 1
 
 
 def test_attention_and_mlp_weights_are_split_with_their_moments(script):
