@@ -8,6 +8,7 @@ nav:
   - variants.md
   - attention.md
   - softmax.md
+  - recurrent.md
   - uncertainty.md
   - recipes.md
   - sharding.md

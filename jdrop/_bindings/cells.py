@@ -1,5 +1,6 @@
 """What NNX's and Linen's RNN cell wrappers share. It imports no Flax."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,30 +8,54 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jdrop._bindings import layers
+from jdrop._bindings.layers import Layer, NextKey
+from jdrop._bindings.programs import number_outputs
+from jdrop._core import checks
 from jdrop._core.switch import Switch
 from jdrop._dropout.apply import apply_mask
 from jdrop._dropout.draw import draw_mask
 
+State = Any
+"""A cell's own carry: any pytree of arrays."""
+Step = tuple[State, Any]
+"""What a cell gives: its next state, and a pytree of outputs."""
 Drop = Callable[[Array], Array]
+Mix = Callable[[list[Array], list[Array]], tuple[list[Array], list[Array]]]
+"""Takes the leaves of the previous and the new state, and gives mixed leaves and their masks."""
 
 
 class CellCarry(NamedTuple):
     """A wrapped cell's carry, with what the wrapper drew for this batch of sequences."""
 
-    state: Any
+    state: State
     noise: Any
     """Arrays that lead with the batch axes, as Flax's RNN needs; `None` if dropout was off."""
 
 
-def check_carry(carry: Any, active: bool) -> CellCarry:
-    """A carry that came from the wrapper, with noise if dropout is `active`."""
+class Switches(NamedTuple):
+    """The two places at which a `RecurrentDropoutCell` drops."""
+
+    inputs: Switch
+    hidden: Switch
+
+
+def check_cell(cell: object, module: type) -> None:
+    """A wrapper's first argument must be a module."""
+    if not isinstance(cell, module):
+        raise TypeError(
+            f"cell must be a module such as GRUCell(...), got {checks.describe(cell)}. Pass the "
+            "cell first, then the rate."
+        )
+
+
+def check_carry(carry: object, needs_noise: bool) -> CellCarry:
+    """A carry that came from the wrapper."""
     if not isinstance(carry, CellCarry):
         raise TypeError(
             f"carry must come from this cell's initialize_carry, got {type(carry).__name__}. To "
             "start from your own state, pass cell.initialize_carry(...)._replace(state=yours)."
         )
-    if active and carry.noise is None:
+    if needs_noise and carry.noise is None:
         raise ValueError(
             "carry was made with dropout off, but it is now on. Call initialize_carry again, "
             "and keep the old state with ._replace(state=carry.state)."
@@ -38,65 +63,96 @@ def check_carry(carry: Any, active: bool) -> CellCarry:
     return carry
 
 
-def mix_step(mix: Callable[[list[Array], list[Array]], Any], previous: Any, step: Any) -> Any:
-    """Applies `mix` to the floating-point leaves of a step's `(carry, outputs)`.
+def _is_float(leaf: Array) -> bool:
+    return jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact)
 
-    An output that is a leaf of the carry, as in all of Flax's cells, follows that leaf.
+
+def _outputs_in_state(step_a_copy: Callable[[], Step]) -> list[int | None]:
+    """For each leaf of a step's outputs, the last leaf of its state that always equals it.
+
+    A trace shows that, even through the `jit` or `remat` that gives one value as two arrays.
     """
-    carry, outputs = step
-    leaves = zip(jax.tree.leaves(previous), jax.tree.leaves(carry), strict=True)
-    pairs = [(old, new) for old, new in leaves if jnp.issubdtype(new.dtype, jnp.inexact)]
-    mixed = mix([old for old, _ in pairs], [new for _, new in pairs])
-    replaced = {id(new): value for (_, new), value in zip(pairs, mixed, strict=True)}
-    return jax.tree.map(lambda leaf: replaced.get(id(leaf), leaf), (carry, outputs))
+    program, (state, _) = jax.make_jaxpr(step_a_copy, return_shape=True)()
+    numbers, count = number_outputs(program), len(jax.tree.leaves(state))
+    places = {number: place for place, number in enumerate(numbers[:count])}
+    return [places.get(number) for number in numbers[count:]]
+
+
+def zone_out_step(
+    wrapper: Layer, previous: State, step: Step, mix: Mix, step_a_copy: Callable[[], Step]
+) -> Step:
+    """Mixes the floating-point leaves of a step's state, and the outputs that are among them.
+
+    `step_a_copy` takes the same step with a copy of the cell. It is traced, and never run.
+    """
+    state, outputs = step
+    old, (new, structure) = jax.tree.leaves(previous), jax.tree.flatten(state)
+    if len(old) != len(new):
+        raise ValueError(
+            f"The cell took a carry of {jax.tree.structure(previous)} and gave one of {structure}. "
+            "Zoneout needs a previous value for each new one."
+        )
+    floats = [at for at, leaf in enumerate(new) if _is_float(leaf)]
+    values, masks = mix([old[at] for at in floats], [new[at] for at in floats])
+    mixed: dict[int | None, Array] = dict(zip(floats, values, strict=True))
+    taken = dict(zip(floats, masks, strict=True))
+    wrapper._record(jax.tree.unflatten(structure, map(taken.get, range(len(new)))))
+
+    state = jax.tree.unflatten(structure, [mixed.get(at, leaf) for at, leaf in enumerate(new)])
+    pairs = zip(_outputs_in_state(step_a_copy), jax.tree.leaves(outputs), strict=True)
+    leaves = [mixed.get(at, leaf) for at, leaf in pairs]
+    return state, jax.tree.unflatten(jax.tree.structure(outputs), leaves)
 
 
 def draw_masks(
-    wrapper: Any,
-    state: Any,
+    wrapper: Layer,
+    switches: Switches,
+    state: State,
     input_shape: tuple[int, ...],
-    rates: tuple[Any, Any],
-    deterministic: Any,
-    next_key: layers.NextKey,
+    next_key: NextKey,
 ) -> CellCarry:
     """The first carry of a `RecurrentDropoutCell`: masks for the inputs and for `h`."""
-    switches = [Switch.of_layer(rate, deterministic) for rate in rates]
     if not any(switch.is_on for switch in switches):
         return CellCarry(state, None)
-    random = any(switch.needs_key for switch in switches)
-    keys = jax.random.split(next_key()) if random else (None, None)
+    needs_key = any(switch.needs_key for switch in switches)
+    keys = jax.random.split(next_key()) if needs_key else (None, None)
     shapes = input_shape, jax.tree.leaves(state)[-1].shape
-    masks = [
-        draw_mask(key, shape, rate, axis_name=wrapper.axis_name).unpack()
-        for key, shape, rate in zip(keys, shapes, rates, strict=True)
-    ]
-    return CellCarry(state, tuple(masks))
+    masks = tuple(
+        draw_mask(key, shape, switch.rate, axis_name=wrapper.axis_name).unpack()
+        for key, shape, switch in zip(keys, shapes, switches, strict=True)
+    )
+    return CellCarry(state, masks)
+
+
+def _drop(wrapper: Layer, switch: Switch, mask: Array, x: Array) -> Array:
+    return apply_mask(
+        mask, x, switch.rate, deterministic=switch.deterministic, forward_mode=wrapper.forward_mode
+    )
 
 
 def masked_step(
-    wrapper: Any,
-    carry: Any,
+    wrapper: Layer,
+    switches: Switches,
+    carry: object,
     inputs: Array,
-    rates: tuple[Any, Any],
-    deterministic: Any,
-    step: Callable[[Any, Array, Drop | None], tuple[Any, Any]],
-) -> tuple[CellCarry, Any]:
+    step: Callable[[State, Array, Drop | None], Step],
+) -> Step:
     """One step of a `RecurrentDropoutCell`. `step` is given the function that drops `h`."""
-    drops_inputs, drops_hidden = (Switch.of_layer(rate, deterministic).is_on for rate in rates)
-    state, masks = check_carry(carry, drops_inputs or drops_hidden)
-
-    def drop(which: int, x: Array) -> Array:
-        options = {"deterministic": deterministic, "forward_mode": wrapper.forward_mode}
-        return apply_mask(masks[which], x, rates[which], **options)
-
-    if drops_inputs:
-        inputs = drop(0, inputs)
-    drop_hidden = (lambda h: drop(1, h)) if drops_hidden else None
+    is_on = any(switch.is_on for switch in switches)
+    state, masks = check_carry(carry, needs_noise=is_on)
+    if is_on and wrapper._records:
+        pairs = zip(masks, switches, strict=True)
+        wrapper._record(tuple(mask | switch.deterministic for mask, switch in pairs))
+    if switches.inputs.is_on:
+        inputs = _drop(wrapper, switches.inputs, masks[0], inputs)
+    drop_hidden = None
+    if switches.hidden.is_on:
+        drop_hidden = functools.partial(_drop, wrapper, switches.hidden, masks[1])
     state, outputs = step(state, inputs, drop_hidden)
     return CellCarry(state, masks), outputs
 
 
-def unknown_cell(cell: Any) -> TypeError:
+def unknown_cell(cell: object) -> TypeError:
     """The error for a cell whose recurrent kernels cannot be found."""
     return TypeError(
         f"cell is a {type(cell).__name__}, whose recurrent kernels RecurrentDropoutCell cannot "

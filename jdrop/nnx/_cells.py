@@ -1,5 +1,6 @@
 """Zoneout and recurrent dropout around the cells of `flax.nnx.RNN`."""
 
+import copy
 from typing import Any, Unpack
 
 from flax import nnx
@@ -7,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jdrop._bindings import cells
-from jdrop._core.switch import Switch
+from jdrop._bindings.cells import State, Step
 from jdrop._variants.zoneout import zoneout
 from jdrop.nnx._layer import Common, Stochastic, hold_rate, read_rate
 
@@ -18,6 +19,7 @@ _ONE_KERNEL = (nnx.GRUCell, nnx.SimpleCell)
 
 class _Wrapper(Stochastic, nnx.RNNCellBase):
     def __init__(self, cell: nnx.RNNCellBase, rate: ArrayLike, **common: Unpack[Common]) -> None:
+        cells.check_cell(cell, nnx.Module)
         super().__init__(rate, **common)
         self.cell = cell
 
@@ -46,15 +48,17 @@ class ZoneoutCell(_Wrapper):
         (2, 5, 4)
     """
 
-    def initialize_carry(self, input_shape: tuple[int, ...], *args: Any, **kwargs: Any) -> Any:
+    def initialize_carry(self, input_shape: tuple[int, ...], *args: Any, **kwargs: Any) -> State:
         """The wrapped cell's first carry."""
         return self.cell.initialize_carry(input_shape, *args, **kwargs)
 
-    def __call__(self, carry: Any, inputs: Array) -> tuple[Any, Array]:
+    def __call__(self, carry: State, inputs: Array) -> Step:
         """One step, which gives `(carry, outputs)`."""
-        switch = self._switch_of_call(None, None)
+        switch, step = self._switch_of_call(None, None), self.cell(carry, inputs)
+        if not switch.is_on:
+            return step
 
-        def mix(previous: Any, new: Any) -> Any:
+        def mix(previous: list[Array], new: list[Array]) -> tuple[list[Array], list[Array]]:
             return zoneout(
                 self._next_key() if switch.needs_key else None,
                 previous,
@@ -63,9 +67,12 @@ class ZoneoutCell(_Wrapper):
                 deterministic=switch.deterministic,
                 axis_name=self.axis_name,
                 forward_mode=self.forward_mode,
-            )[0]
+            )
 
-        return cells.mix_step(mix, carry, self.cell(carry, inputs))
+        def step_a_copy() -> Step:
+            return nnx.clone(self.cell, graph=True)(carry, inputs)
+
+        return cells.zone_out_step(self, carry, step, mix, step_a_copy)
 
 
 class RecurrentDropoutCell(_Wrapper):
@@ -99,30 +106,41 @@ class RecurrentDropoutCell(_Wrapper):
         self.recurrent_rate = (
             None if recurrent_rate is None else hold_rate(recurrent_rate, "recurrent_rate")
         )
-        if Switch.of_layer(self._rates()[1]).is_on and not isinstance(cell, _LSTMS + _ONE_KERNEL):
-            raise cells.unknown_cell(cell)
+        self._check_reach(self._switches(deterministic=False))
 
-    def _rates(self) -> tuple[Any, Any]:
-        recurrent = self.rate if self.recurrent_rate is None else self.recurrent_rate
-        return read_rate(self.rate), read_rate(recurrent)
+    def _switches(self, deterministic: ArrayLike) -> cells.Switches:
+        recurrent_rate = self.rate if self.recurrent_rate is None else self.recurrent_rate
+        return cells.Switches(
+            self._switch(read_rate(self.rate), deterministic),
+            self._switch(read_rate(recurrent_rate), deterministic, "recurrent_rate"),
+        )
 
-    def _step(self, state: Any, inputs: Array, drop: cells.Drop | None) -> tuple[Any, Array]:
-        cell: Any = self.cell
+    def _check_reach(self, switches: cells.Switches) -> None:
+        if switches.hidden.is_on and not isinstance(self.cell, _LSTMS + _ONE_KERNEL):
+            raise cells.unknown_cell(self.cell)
+
+    def _step(self, state: State, inputs: Array, drop: cells.Drop | None) -> Step:
+        cell = self.cell
         if drop is None:
             return cell(state, inputs)
-        if isinstance(cell, _LSTMS):
-            return cell((state[0], drop(state[1])), inputs)
-        # A stand-in with the same Variables, so that the cell itself is never changed.
-        stand_in = object.__new__(type(cell))
-        vars(stand_in).update(vars(cell), dense_h=lambda h: cell.dense_h(drop(h)))
-        return stand_in(state, inputs)
+        if isinstance(cell, _ONE_KERNEL):
+            # A shallow copy has the same Variables, and the cell itself is never changed.
+            stand_in = copy.copy(cell)
+            vars(stand_in)["dense_h"] = lambda h: cell.dense_h(drop(h))
+            return stand_in(state, inputs)
+        c, h = state
+        return cell((c, drop(h)), inputs)
 
-    def initialize_carry(self, input_shape: tuple[int, ...], *args: Any, **kwargs: Any) -> Any:
+    def initialize_carry(
+        self, input_shape: tuple[int, ...], *args: Any, **kwargs: Any
+    ) -> cells.CellCarry:
         """The wrapped cell's first carry, with fresh masks from this module's own stream."""
         state = self.cell.initialize_carry(input_shape, *args, **kwargs)
-        rates, flag = self._rates(), self._flag()
-        return cells.draw_masks(self, state, input_shape, rates, flag, self._next_key)
+        switches = self._switches(self._flag())
+        return cells.draw_masks(self, switches, state, input_shape, self._next_key)
 
-    def __call__(self, carry: Any, inputs: Array) -> tuple[Any, Array]:
+    def __call__(self, carry: cells.CellCarry, inputs: Array) -> Step:
         """One step, which gives `(carry, outputs)`."""
-        return cells.masked_step(self, carry, inputs, self._rates(), self._flag(), self._step)
+        switches = self._switches(self._flag())
+        self._check_reach(switches)  # `with_dropout` may have raised the rate from 0.
+        return cells.masked_step(self, switches, carry, inputs, self._step)
