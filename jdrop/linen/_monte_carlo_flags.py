@@ -13,7 +13,8 @@ from flax.linen.module import InterceptorContext
 
 from jdrop._bindings.monte_carlo import flags
 from jdrop._bindings.monte_carlo.flags import FLAGS
-from jdrop.linen._intercept import intercepting, overriding
+from jdrop._bindings.overriding import overriding_all
+from jdrop.linen._intercept import intercepting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,27 +33,34 @@ class _OverruledNNXClass:
 
 
 @functools.cache
-def _with_constant_property(base: type, name: str) -> type:
-    """A subclass in which a flag that `base` computes, and so cannot be set, is overruled."""
-    members = {name: property(lambda _: FLAGS[name]), "__module__": base.__module__}
+def _with_overruled_properties(base: type, names: tuple[str, ...]) -> type:
+    def read(name: str, module: nn.Module) -> object:
+        return flags.overruled(name, inspect.getattr_static(base, name).__get__(module, base))
+
+    members = {name: property(functools.partial(read, name)) for name in names}
     return type(base.__name__, (base,), members)
+
+
+def _overruled_class(module: nn.Module) -> type:
+    """The module's class, or a subclass if it has a flag as a property, which cannot be set."""
+    kind: type = type(module)
+    members = {name: inspect.getattr_static(kind, name, None) for name in FLAGS}
+    names = tuple(name for name, member in members.items() if inspect.isdatadescriptor(member))
+    return _with_overruled_properties(kind, names) if names else kind
 
 
 def _belongs_in_call(name: str, module: nn.Module, call: flags.Call) -> bool:
     """Whether a flag is to be an argument. One that the model gave only as a field stays one."""
-    if not call.takes(name):
+    if not call.takes(name) or not flags.is_flag(call.get(name)):
         return False
     return call.get(name) is not None or vars(module).get(name) is None
 
 
 def _overruled_attributes(module: nn.Module, call: flags.Call) -> Iterator[tuple[str, object]]:
     """The attributes to change for the length of a call, with their values."""
-    kind: type = type(module)
     for name in FLAGS:
         held = inspect.getattr_static(module, name, dataclasses.MISSING)
-        if inspect.isdatadescriptor(held):
-            yield "__class__", (kind := _with_constant_property(kind, name))
-        elif held is not dataclasses.MISSING and not callable(held):
+        if flags.is_flag(held):
             # Linen wants a flag in the call or in the field, never in both.
             in_call = _belongs_in_call(name, module, call)
             yield name, None if in_call else flags.overruled(name, held)
@@ -73,15 +81,18 @@ def _intercept(
 ) -> Any:
     if context.method_name == "__getattr__":  # Reading the module's attributes may call it.
         return method(*args, **kwargs)
-    call = flags.Call(context.orig_method, args, kwargs)
-    attributes = dict(_overruled_attributes(context.module, call))
+    module, call = context.module, flags.Call(context.orig_method, args, kwargs)
+    attributes = dict(_overruled_attributes(module, call))
     for name in FLAGS:
-        if _belongs_in_call(name, context.module, call):
+        if _belongs_in_call(name, module, call):
             call.overrule(name)
-    with contextlib.ExitStack() as stack:
-        for name, value in attributes.items():
-            stack.enter_context(overriding(context.module, name, value))
-        return method(*call.args, **call.kwargs)
+    kind = type(module)
+    object.__setattr__(module, "__class__", _overruled_class(module))
+    try:
+        with overriding_all(module, attributes):
+            return method(*call.args, **call.kwargs)
+    finally:
+        object.__setattr__(module, "__class__", kind)
 
 
 def overruling_flags() -> contextlib.AbstractContextManager[None]:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jdrop._bindings import layers
 from jdrop._bindings.monte_carlo import summaries
 from jdrop._bindings.monte_carlo.sampling import PyTree, summarize
-from jdrop.linen._monte_carlo_flags import overruling_flags
+from jdrop.linen._monte_carlo_flags import overruling_flags as overruling_linen_flags
 from jdrop.nnx._monte_carlo_flags import overrule_flags
 
 Method = str | Callable[..., PyTree]
@@ -42,9 +42,9 @@ def _summarize(
     graphdef, state = nnx.split((model, args, kwargs), graph=True)
 
     def forward(state: nnx.State) -> PyTree:
-        model, args, kwargs = copy = nnx.merge(graphdef, state, copy=True)
-        overrule_flags(copy)
-        with overruling_flags():  # For Linen modules inside nnx.bridge.ToNNX.
+        with overruling_linen_flags():  # For Linen modules inside nnx.bridge.ToNNX.
+            model, args, kwargs = copy = nnx.merge(graphdef, state, copy=True)
+            overrule_flags(copy)
             if isinstance(method, str):
                 return getattr(model, method)(*args, **kwargs)
             return method(model, *args, **kwargs)

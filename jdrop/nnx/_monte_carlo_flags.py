@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jdrop._bindings.monte_carlo import flags
@@ -15,13 +16,16 @@ from jdrop._bindings.monte_carlo.flags import FLAGS
 class _OverruledAttribute:
     """A flag that reads as Monte Carlo dropout wants it, whatever `eval` or `nnx.view` sets."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.owner, self.name = owner, name
 
     def __get__(self, module: nnx.Module | None, _: type) -> object:
-        held = None if module is None else vars(module).get(self.name)
-        if isinstance(held, nnx.Variable):
-            return held.replace(jax.numpy.full_like(held.get_value(), FLAGS[self.name]))
+        if module is None:
+            return self
+        own, inherited = vars(module), super(self.owner, module)
+        held = own[self.name] if self.name in own else getattr(inherited, self.name)
+        if isinstance(held, nnx.Variable) and flags.is_flag(value := held.get_value()):
+            return held.replace(jnp.full_like(value, FLAGS[self.name]))
         return flags.overruled(self.name, held)
 
     def __set__(self, module: nnx.Module, value: object) -> None:
@@ -57,7 +61,7 @@ def _overruling_class(base: type, attributes: tuple[str, ...], is_pytree: bool) 
     """
     if issubclass(nnx.Module, base):
         return base
-    members: dict[str, object] = {name: _OverruledAttribute(name) for name in attributes}
+    members: dict[str, object] = {name: _OverruledAttribute() for name in attributes}
     for name, member in vars(base).items():
         if name != "__init__" and _may_take_a_flag(member):
             members[name] = _overruling_method(base, name)

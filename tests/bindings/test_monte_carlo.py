@@ -21,17 +21,11 @@ from tests.support import (
     lower_for_accelerators,
     make_mesh,
     mesh_kinds,
-    normal,
     place,
 )
+from tests.support.flax_suite import ROWS, SEQUENCES, distinct
 
-ROWS = np.ones((8, 64), np.float32)
-SEQUENCES = normal(3, 5, 6)
 LEGACY_KEY = np.array([0, 3], np.uint32)
-
-
-def distinct(samples):
-    return len({np.asarray(sample).tobytes() for sample in samples})
 
 
 def nnx_samples(model, *args, **kwargs):
@@ -308,6 +302,19 @@ class TestNNXFlags:
         for name, value in STATISTICS.items():
             model.BatchNorm_0[name][...] = jnp.asarray(value)
         assert_normalized_and_dropped(nnx_samples(model, 7 * ROWS))
+        layer = nnx.bridge.ToNNX(nn.Dropout(0.5), rngs=nnx.Rngs(0))
+        for model in (layer, jdrop.nnx.convert(layer)):
+            assert distinct(nnx_samples(model, ROWS, True)) == 4
+
+    def test_the_whole_models_control_still_sets_the_rate(self):
+        attention = nnx.MultiHeadAttention(2, 6, dropout_rate=0.1, decode=False, rngs=nnx.Rngs(0))
+        model = nnx.List([flax_dropout(), attention])
+        model.eval()
+        model = jdrop.nnx.with_dropout(model, rate=0.75)
+        with allow_promotion():
+            rows, mixed = nnx_samples(model, method=lambda m: (m[0](ROWS), m[1](SEQUENCES)))
+        assert np.unique(rows).tolist() == [0, 4]
+        assert distinct(mixed) == 4
 
 
 class TestLinenFlags:
@@ -401,12 +408,58 @@ class TestLinenFlags:
             assert distinct(linen_samples(model, ROWS)) == 4
 
 
+def test_what_is_only_named_like_a_flag_is_left_alone():
+    class NNXModel(nnx.Module):
+        def __init__(self):
+            self.deterministic = nnx.Sequential(jnp.negative)
+
+        def __call__(self, key, deterministic):
+            return noise(key), self.deterministic(deterministic)
+
+    class LinenModel(nn.Module):
+        def deterministic(self, x):
+            return -x
+
+        def __call__(self, key, deterministic):
+            return noise(key), self.deterministic(deterministic)
+
+    assert_array_equal(nnx_samples(NNXModel(), KEY, ROWS)[1], [-ROWS] * 4)
+    assert_array_equal(linen_samples(LinenModel(), KEY, ROWS)[1], [-ROWS] * 4)
+
+
+def test_a_hugging_face_bert_has_the_samples_of_its_training_mode():
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 4}
+    config = transformers.BertConfig(
+        num_hidden_layers=1, num_attention_heads=2, hidden_dropout_prob=0.0, **sizes
+    )  # So the only dropout is the one that its attention writes by hand.
+    bert = transformers.FlaxBertModel(config, _do_init=False).module
+    inputs = np.array([[0, 1, 2, 3]]), np.ones((1, 4), np.int32)
+    with allow_promotion():
+        variables = jax.jit(bert.init)(KEY, *inputs)
+        samples = linen_samples(bert, *inputs, variables=variables).last_hidden_state
+        rngs = {"dropout": jax.random.fold_in(KEY, jax.random.bits(KEY, dtype=np.uint32))}
+        train = jax.jit(functools.partial(bert.apply, deterministic=False))
+        expected = train(variables, *inputs, rngs=rngs).last_hidden_state
+    assert distinct(samples) == 4
+    assert_allclose(samples[0], expected, atol=1e-6)
+
+
 class TestKeys:
     def test_each_sample_folds_its_number_into_the_keys(self):
         first = jax.random.bits(KEY, dtype=np.uint32)
         given = jax.random.key(3)
         expected = [noise(jax.random.fold_in(given, first + number)) for number in range(4)]
         assert_array_equal(samples_of(lambda _, key: noise(key), given), expected)
+
+    def test_samples_are_the_first_releases(self):
+        def digits(samples):
+            return "".join(str(int(value)) for value in np.ravel(samples[:2]))
+
+        layer = jdrop.nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+        assert digits(nnx_samples(layer, ROWS[0, :8])) == "2022220220020202"
+        assert digits(linen_samples(jdrop.linen.Dropout(0.5), ROWS[0, :8])) == "2202222220200200"
 
     def test_nnx_refreshes_keys_given_to_the_call(self):
         def predict(layer, streams, keys, rngs):

@@ -6,14 +6,24 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 FLAGS = {"deterministic": False, "use_running_average": True}
 
 
-def overruled(name: str, given: object) -> bool | np.ndarray:
+def is_flag(value: object) -> bool:
+    """Whether a value can be a flag, as a world model's `deterministic` state cannot."""
+    if isinstance(value, Array | np.ndarray | np.generic):
+        return value.dtype == bool or (not value.ndim and jnp.issubdtype(value.dtype, jnp.integer))
+    return value is None or isinstance(value, int)
+
+
+def overruled(name: str, given: object) -> object:
     """The value that replaces a flag. An array of flags, one for each layer, keeps its shape."""
+    if not is_flag(given):
+        return given
     if isinstance(given, Array | np.ndarray) and given.ndim:
         return np.full(given.shape, FLAGS[name])
     return FLAGS[name]
