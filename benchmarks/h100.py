@@ -56,6 +56,12 @@ def programs():
     )
     labels, cotangent = (jax.ShapeDtypeStruct((4096,), kind) for kind in ("int32", "float32"))
     yield "softmax_output's loss", map(both_passes, losses), [labels, half(4096, 32000), cotangent]
+    fused = (
+        lambda _, labels, pair: jdrop.linear_softmax_loss(*pair, labels),
+        lambda key, labels, pair: losses[1](key, labels, pair[0] @ pair[1]).mean(),
+    )
+    arrays = [labels, (half(4096, 768), half(768, 32000)), jax.ShapeDtypeStruct((), "float32")]
+    yield "linear_softmax_loss", map(both_passes, fused), arrays
     attends = (attention.ours, attention.flaxs)
     passes = [both_passes(functools.partial(f, broadcast_dropout=False)) for f in attends]
     yield "attention, 4x4096x16x64", passes, [[heads] * 3, heads]

@@ -57,6 +57,11 @@ def token_dropout(key, x):
     return jnp.take_along_axis(x, order[:, : round(x.shape[1] * KEEP), None], 1)
 
 
+def drop_connect(key, params):
+    keys = jax.random.split(key, len(params))
+    return [dropout(key, leaf) for key, leaf in zip(keys, params, strict=True)]
+
+
 def zoneout(key, previous, new):
     return jnp.where(draw_mask(key, new), new, previous)
 

@@ -1,6 +1,7 @@
 """Every operation through every interface, on random shapes, beside its fastest peer.
 
 Eager calls run forward. Jitted calls run forward and backward. The worst ratios come first.
+A whole run is long. `--quick` takes the jitted functions on the default key, in a few minutes.
 """
 
 import argparse
@@ -41,6 +42,7 @@ from jdrop.compat import ascend, mxnet, paddle
 
 SIZES = {"tiny": 2e3, "medium": 1e5, "large": 3e6}
 KEYS = {"default": KEY, "fast": FAST_KEY}
+WIDTH = 64
 
 
 @dataclasses.dataclass
@@ -151,6 +153,31 @@ def losses(draw):
     )
 
 
+def whole_models(draw):
+    weights = [draw(2), draw(2)]
+    ours = of_key(lambda key, *params: jdrop.drop_connect(key, params, RATE)[0])
+    peer = of_key(lambda key, *params: peers.drop_connect(key, params))
+    yield "drop_connect", "function", Case(ours, peer, weights)
+    yield (
+        "convert",
+        "function",
+        Case(of_key(jdrop.convert(peers.dropout)), of_key(peers.dropout), [draw(3)]),
+    )
+
+
+def linear_losses(draw):
+    rows, classes = draw(2).shape
+    x, kernel = normal((rows, WIDTH)), normal((WIDTH, classes)) / WIDTH**0.5
+    arrays = [jnp.arange(rows) % classes, x, kernel]
+    ours = of_key(lambda _, labels, x, kernel: jdrop.linear_softmax_loss(x, kernel, labels))
+
+    @of_key
+    def peer(_, labels, x, kernel):
+        return optax.softmax_cross_entropy_with_integer_labels(x @ kernel, labels).mean()
+
+    yield "linear_softmax_loss", "function", Case(ours, peer, arrays)
+
+
 def attention(rng, size):
     batch, heads = int(rng.integers(1, 9)), int(rng.integers(1, 5))
     length = math.ceil(math.sqrt(size / batch / heads))
@@ -179,7 +206,8 @@ def cases(rng, size):
     def draw(rank):
         return normal(random_shape(rng, size, rank))
 
-    return itertools.chain(variants(draw), masks(draw), losses(draw), attention(rng, size))
+    yield from itertools.chain(variants(draw), masks(draw), losses(draw), attention(rng, size))
+    yield from itertools.chain(linear_losses(draw), whole_models(draw))
 
 
 def contender(build, key, arrays, jit):
@@ -200,12 +228,12 @@ def contender(build, key, arrays, jit):
     return jitted(passes, key, fixed, data, normal(out.shape, out.dtype))
 
 
-def measure(case, jit):
+def measure(case, jit, keys):
     """Seconds for jdrop and its peer on each kind of key, and for PyTorch if it takes part."""
     contenders = {
         (side, kind): contender(build, key, case.arrays, jit)
         for side, build in {"jdrop": case.ours, "peer": case.peer}.items()
-        for kind, key in KEYS.items()
+        for kind, key in keys.items()
     }
     if case.torch and not jit and ON_CPU and importlib.util.find_spec("torch"):
         import torch
@@ -221,23 +249,30 @@ def main():
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--only", default="", help="a part of the operations' names")
     parser.add_argument("--interface", choices=["function", "NNX", "Linen"])
+    parser.add_argument("--modes", nargs="+", choices=["eager", "jit"], default=["eager", "jit"])
+    parser.add_argument("--keys", nargs="+", choices=KEYS, default=list(KEYS))
+    parser.add_argument("--quick", action="store_true", help="jitted functions, on the default key")
     args = parser.parse_args()
+    if args.quick:
+        args.interface, args.modes, args.keys = "function", ["jit"], ["default"]
+    keys = {kind: KEYS[kind] for kind in args.keys}
     results = []
     for size in args.sizes:
         for name, interface, case in cases(np.random.default_rng(args.seed), SIZES[size]):
             wanted = args.only in name and args.interface in (None, interface)
-            for jit in (False, True) if wanted else ():
-                t = measure(case, jit)
-                ours = t["jdrop", "default"]
+            for mode in args.modes if wanted else ():
+                t = measure(case, mode == "jit", keys)
+                ours = t["jdrop", args.keys[0]]
                 data = f"{dims(case.arrays[-1].shape)} {case.arrays[-1].dtype}"
-                labels = name, interface, "jit" if jit else "eager", data, ms(ours)
-                ratios = [t["peer", kind] / t["jdrop", kind] for kind in KEYS]
+                labels = name, interface, mode, data, ms(ours)
+                ratios = [t["peer", kind] / t["jdrop", kind] for kind in keys]
                 beside_torch = times(t["torch"] / ours) if "torch" in t else ""
                 results.append((min(ratios), (*labels, *map(times, ratios), beside_torch)))
     table(
         f"Every operation, --seed {args.seed}",
         *("operation", "interface", "mode", "data", "jdrop ms"),
-        *("peer / jdrop", "both on a fast key", "PyTorch / jdrop"),
+        *(f"peer / jdrop, {kind} key" for kind in keys),
+        "PyTorch / jdrop",
     )
     for _, cells in sorted(results):
         row(*cells)

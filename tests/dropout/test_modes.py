@@ -164,3 +164,18 @@ jax.eval_shape(jax.grad(run), jax.ShapeDtypeStruct((33, 99, 101), "float32"))
 jax.config.update("jax_num_cpu_devices", 3)  # It raises once a back end is running.
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("name", ["dropout", "channel", "zoneout"])
+def test_forward_mode_allows_linear_transpose(name):
+    transpose = jax.linear_transpose(lambda x: FUNCTIONS[name](KEY, x, 0.25, forward_mode=True), X)
+    y, gradient = both_passes(name, KEY, X, 0.25)
+    assert_close(*transpose(y), gradient)
+
+
+def test_zoneout_copies_each_value_exactly():
+    new, previous = np.float32([[-0.0, np.inf] * 20, [np.nan, -0.0] * 20])
+    state, taken = jdrop.zoneout(KEY, previous, new, 0.5)
+    want = np.where(taken, new, previous)
+    assert_same(state, want)
+    assert np.signbit(state[want == 0]).all()

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 import jdrop
 from benchmarks.workarounds import WORKAROUNDS, dropout, gaussian, through_bytes
 from jdrop import _xla
+from jdrop._variants.element_words import element_words
 from tests.support import KEY, assert_same, collectives, lower_for_accelerators, make_mesh, place
 
 # What the workarounds are built from.
@@ -56,6 +57,15 @@ def test_every_workaround_is_in_the_table():
     exported = {name for name in _xla.__all__ if name not in TOOLS}
     listed = {workaround.target.rpartition(".")[2] for workaround in WORKAROUNDS}
     assert exported <= listed
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (3, 2, 7)])
+def test_an_accelerators_element_words_are_the_cpus(shape):
+    (workaround,) = (each for each in WORKAROUNDS if each.target == "share_blocks_on_cpu")
+    key = np.uint32([0, 7])
+    with workaround.removed():
+        as_on_accelerators = element_words(key, shape, None)
+    assert_same(as_on_accelerators, element_words(key, shape, None))
 
 
 SPECIAL_LOOPS = {
