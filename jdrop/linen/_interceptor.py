@@ -42,6 +42,11 @@ class Plan:
     options: Options = dataclasses.field(default_factory=Options)
     requests: tuple[Request, ...] = ()
 
+    @functools.cached_property
+    def records(self) -> bool:
+        """Whether any layer may sow its mask."""
+        return any(request.change is None for request in self.requests)
+
     @property
     def effect(self) -> Hashable:
         """What tells this plan from another in jit's cache, which must hold no tracer."""
@@ -74,6 +79,10 @@ class Interceptor:
         context: InterceptorContext,
     ) -> Any:
         module = context.module
+        if self._plan.records and isinstance(module, nn.RNN):  # Stack each step's masks.
+            axes = {"intermediates": 0, **module.variable_axes}
+            with overriding_all(module, {"variable_axes": axes}):
+                return call(*args, **kwargs)
         kind = _LINEN.kind(module)
         if kind is Kind.OTHER or (kind is not Kind.OUR_LAYER and context.method_name != "__call__"):
             return call(*args, **kwargs)

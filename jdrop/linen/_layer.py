@@ -18,7 +18,7 @@ def sow_masks(module: nn.Module, masks: Any) -> None:
         warnings.warn(
             f"with_masks lost the mask of {conversion.place(module.path)}, where 'intermediates' "
             "is not mutable. Pass mutable='intermediates' to apply, and put it in the "
-            "variable_axes of any nn.scan, nn.vmap or nn.RNN around the layer.",
+            "variable_axes of any nn.scan or nn.vmap around the layer.",
             stacklevel=2,
         )
 

@@ -30,6 +30,8 @@ def _view(model: Model, request: Request, rngs: Streams = None) -> Model:
     module: Any
     for path, module in modules(view):
         convert_in_place(module, Options())
+        if isinstance(module, nnx.RNN) and request.change is None:
+            _stack_intermediates(module)
         kind, signs = NNX.kind(module), list(hidden_sites(path, module))
         is_layer = kind is not Kind.OTHER or isinstance(module, Bridge)
         if not (is_layer or signs) or not request.covers(path, module):
@@ -49,6 +51,11 @@ def _view(model: Model, request: Request, rngs: Streams = None) -> Model:
     for message in messages if reached else [*messages, conversion.NO_LAYER_FOUND]:
         warnings.warn(message, stacklevel=3)
     return view
+
+
+def _stack_intermediates(rnn: Any) -> None:
+    """By default an RNN carries all state from step to step, so no step may add a mask."""
+    rnn.state_axes = nnx.StateAxes({nnx.Intermediate: 0, **rnn.state_axes})
 
 
 def _give_streams(layers: Sequence[tuple[Path, Any]], rngs: Streams) -> None:

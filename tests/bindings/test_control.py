@@ -252,6 +252,62 @@ def test_subclasses_are_refused_unless_left_out():
     assert view[1](X) is X
 
 
+def test_cells_follow_the_control():
+    def nnx_outputs(name, rate, /, **change):
+        rngs = nnx.Rngs(0)
+        cell = getattr(jdrop.nnx, name)(nnx.SimpleCell(8, 4, rngs=rngs), rate, rngs=rngs)
+        return jdrop.nnx.with_dropout(nnx.RNN(cell), **change)(X)
+
+    def linen_outputs(name, rate, /, **change):
+        rnn = nn.RNN(getattr(jdrop.linen, name)(nn.SimpleCell(4), rate))
+        return jdrop.linen.with_dropout(rnn, **change).apply(rnn.init(KEY, X), X, rngs=RNGS)
+
+    for outputs in (nnx_outputs, linen_outputs):
+        for name in ("ZoneoutCell", "RecurrentDropoutCell"):
+            run = functools.partial(outputs, name)
+            traced = jax.jit(lambda rate, off, run=run: run(0.0, rate=rate, off=off))
+            on, off = jax.jit(lambda run=run: (run(0.5), run(0.0)))()
+            assert_close(traced(0.5, False), on)
+            assert_close(traced(0.5, True), off)
+            assert not np.allclose(on, off)
+
+
+def test_an_rnn_stacks_its_cells_masks_with_no_edit():
+    def nnx_mask():
+        rngs = nnx.Rngs(0)
+        rnn = nnx.RNN(jdrop.nnx.ZoneoutCell(nnx.SimpleCell(8, 3, rngs=rngs), 0.5, rngs=rngs))
+        y, sown = nnx.capture(jdrop.nnx.with_masks(rnn), nnx.Intermediate)(X)
+        return y, sown["cell"]["mask"][0]
+
+    def linen_mask():
+        rnn = jdrop.linen.with_masks(nn.RNN(jdrop.linen.ZoneoutCell(nn.SimpleCell(3), 0.5)))
+        y, sown = rnn.apply(rnn.init(KEY, X), X, rngs=RNGS, mutable="intermediates")
+        return y, sown["intermediates"]["cell"]["mask"][0]
+
+    for run in (nnx_mask, linen_mask):
+        y, mask = jax.jit(run)()
+        changed = np.diff(y, axis=1, prepend=0) != 0
+        assert_array_equal(mask.unpack(), changed.swapaxes(0, 1))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_nested_controls_apply_in_order_whether_numbers_or_arrays(seed):
+    random, rate, off = np.random.default_rng(seed), 0.5, False
+    views = jdrop.nnx.Dropout(rate), jdrop.linen.Dropout(rate)
+    for name in random.choice(["rate", "scale", "scale", "off"], 4):
+        value = random.random() < 0.25 if name == "off" else random.integers(4) / 4
+        rate = {"rate": value, "scale": rate * value, "off": rate}[name]
+        off = off or (name == "off" and value)
+        change = {str(name): jnp.asarray(value) if random.integers(2) else value}
+        views = (
+            jdrop.nnx.with_dropout(views[0], **change),
+            jdrop.linen.with_dropout(views[1], **change),
+        )
+    expected, _ = jdrop.dropout(KEY, X, rate, deterministic=off)
+    assert_array_equal(views[0](X, rngs=KEY), expected)
+    assert_array_equal(views[1].apply({}, X, False, KEY), expected)
+
+
 def test_an_nnx_view_trains_the_model_and_keeps_its_layout():
     model, rngs = NNXNet((0.0, 0.0, 0.0)), nnx.Rngs(dropout=1)
     graphdef = nnx.graphdef(model)
