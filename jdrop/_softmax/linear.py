@@ -80,7 +80,8 @@ def _on_each_shard(
     operands, loss = jax.sharding.reshard((operands, loss), shardings)
     used = set(sum(rows, classes))
     if not used:
-        return chunked_loss(operands, loss, projection, forward_mode)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return chunked_loss(operands, loss, projection, forward_mode)
 
     def local(operands: Operands, loss: Loss) -> Array:
         loss = dataclasses.replace(loss, mapped=sum(rows, loss.mapped))

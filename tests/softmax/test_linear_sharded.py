@@ -55,6 +55,8 @@ def assert_nothing_is_gathered(compiled, class_shards):
         ("data", "model", PLAIN | {"forward_mode": True}, True),
         ("data", "model", EVERYTHING, False),
         (BOTH, None, PLAIN, False),
+        (None, None, PLAIN | EVERYTHING, False),
+        (None, None, PLAIN | {"reduction": "none"}, False),
         (None, BOTH, PLAIN | {"reduction": "sum"}, True),
     ],
 )
