@@ -39,6 +39,8 @@ def forward(grid: Grid) -> Result:
             exps = jnp.exp(logits - largest)
             total = exps.sum(-1, keepdims=True)
             kept = only_kept(weights.keep(tile), exps)
+            if weights.normalises_first:
+                kept *= weights.kept_scale * _reciprocal(total)
             out = weights.product(kept, value, (WEIGHTS, KEYS, QUERIES))
             if not whole_rows:
                 shrink = jnp.exp(so_far.largest - largest)
@@ -51,7 +53,8 @@ def forward(grid: Grid) -> Result:
 
         start = dataclasses.replace(call, query=query).empty_result()
         out, largest, total = grid.over_keys(rows, step, start)
-        out *= beside_outputs(weights.kept_scale * _reciprocal(total))
+        if not weights.normalises_first:
+            out *= beside_outputs(weights.kept_scale * _reciprocal(total))
         if call.spec.may_hide:  # A weight of 0 does not clear a NaN among the values.
             out = jnp.where(beside_outputs(total == 0), 0, out)
         return rows.write_result(result, Result(out, largest, total))
@@ -102,11 +105,11 @@ def backward(grid: Grid, result: Result, cotangents: Cotangents, wanted: Scoring
             d_products, d_scoring = pull_back(exps * share * (only_kept(keep, d_kept) - mean))
             d_scaled_query = weights.product(d_products, key, (WEIGHTS, KEYS, QUERIES))
             d_scale = (d_scaled_query * query.astype(dtype)).sum()
-            kept = only_kept(keep, exps) * share
+            kept = only_kept(keep, exps) * (weights.kept_scale * share)
             return Gradients(
                 d_scaled_query * scale,
                 weights.product(query, d_products, (QUERIES, WEIGHTS, KEYS)) * scale,
-                weights.product(d_out, kept, (QUERIES, WEIGHTS, KEYS)) * weights.kept_scale,
+                weights.product(d_out, kept, (QUERIES, WEIGHTS, KEYS)),
                 _only(wanted, dataclasses.replace(d_scoring, scale=d_scale)),
             )
 

@@ -69,12 +69,7 @@ def for_accelerator(call: Call) -> Grid:
     area = max(
         min(ACCELERATOR_TILE // call.sequence_shards // rows, queries * keys // 16), USUAL_SIDE**2
     )
-    side = _skipping_side(call, 2 * LEAST_SIDE)
-    if side is None and area // keys >= LEAST_SIDE:
-        # Whole rows need no running sums, which cost more passes over memory.
-        sides = _even_part(queries, area // keys, _unit(call, -2, 8)), keys
-    else:
-        sides = _sides(call, area, side)
+    sides = _sides(call, area, _skipping_side(call, 2 * LEAST_SIDE))
     return Grid.of(call, (batch, heads, *sides), on_cpu=False)
 
 

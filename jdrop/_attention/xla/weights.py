@@ -48,6 +48,8 @@ class Weights:
         self.operand_dtype = self.dtype if grid.on_cpu else self.call.query.dtype
         self.logits_dtype = self.operand_dtype if self.call.may_round_logits else self.dtype
         self.kept_scale = 1 if self.call.dropout is None else self.call.dropout.kept_scale
+        # The two passes then make the same weights, which an accelerator computes only once.
+        self.normalises_first = grid.count("s") == 1 and not grid.on_cpu
         self.keys_in_use = self._keys_in_use()
 
     def _keys_in_use(self) -> Array | None:
@@ -63,7 +65,8 @@ class Weights:
 
     def product(self, left: Array, right: Array, layouts: tuple[str, str, str]) -> Array:
         """A matrix product, with the layouts of its operands and then of its result."""
-        dtype = self.logits_dtype if layouts[-1] == WEIGHTS else self.dtype
+        is_final = layouts[-1] == WEIGHTS or (layouts[-1] == QUERIES and self.normalises_first)
+        dtype = self.logits_dtype if is_final else self.dtype
         left, right = left.astype(self.operand_dtype), right.astype(self.operand_dtype)
         key_heads, precision = self.grid.size["k"], self.call.precision
         return contract(left, right, layouts, key_heads, precision, dtype).astype(self.dtype)
