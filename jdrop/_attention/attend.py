@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jdrop import _xla
 from jdrop._attention.arguments import Operands
 from jdrop._attention.back_end import BackEnd, Call, Dropout, Result
 from jdrop._attention.differentiable import beside_outputs, differentiable
@@ -75,7 +76,9 @@ def _dropout(source: MaskSource, shape: tuple[int, ...], dtype: DTypeLike) -> Dr
     rate = source.active_rate
     # A static rate of 1 needs no key, because every key drops everything.
     key = jnp.zeros(2, np.uint32) if source.key is None else claim_key(source.key, rate, shape)
-    return Dropout(key, lax.stop_gradient(jnp.float32(rate)), kept_scale(rate, dtype), shape)
+    # Computed again in each pass, a traced rate could round differently there.
+    shared_rate = _xla.compute_floats_once(lax.stop_gradient(jnp.float32(rate)))
+    return Dropout(key, shared_rate, kept_scale(rate, dtype), shape)
 
 
 def _back_end(settings: Settings) -> BackEnd:

@@ -50,7 +50,7 @@ def test_values_of_another_depth():
     assert_matches_dense(operands(heads=6, value_depth=5))
 
 
-@pytest.mark.parametrize("keys", [12, 100], ids=["one tile", "many"])
+@pytest.mark.parametrize("keys", [12, 40, 100], ids=["one tile", "whole rows", "squares"])
 def test_the_accelerator_tiles_match_dense(accelerator_tiles, keys):
     assert_matches_dense(operands(batch=3, heads=4, keys=keys), return_residual=True)
 

@@ -56,7 +56,8 @@ class Grid(NamedTuple):
 
     def padding(self, axis: str) -> int:
         """What an axis lacks to be whole tiles."""
-        return 0 if self.count(axis) == 1 else -self.length[axis] % self.size[axis]
+        length, size = self.length[axis], self.size[axis]
+        return 0 if length == size else -length % size
 
     def pad(self, x: Array, layout: str = WEIGHTS, mode: str = "constant") -> Array:
         """Lengthens `x` to whole tiles."""

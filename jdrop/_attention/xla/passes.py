@@ -82,9 +82,11 @@ def backward(grid: Grid, result: Result, cotangents: Cotangents, wanted: Scoring
 
     def band(sums: Gradients, rows: Tile) -> Gradients:
         out, largest, total = rows.read_result(result)
-        query, d_out = rows.read(call.query, QUERIES), rows.read(d_outs, QUERIES)
-        if call.spec.may_hide:
-            query = jnp.where(beside_outputs(total == 0), 0, query)
+        given, d_out = rows.read(call.query, QUERIES), rows.read(d_outs, QUERIES)
+        # The query of an empty row may hold NaN. Only a score_fn's derivative would carry that
+        # out of the logits, so without one they are the forward pass's, and can be shared.
+        query = jnp.where(beside_outputs(total == 0), 0, given) if call.spec.may_hide else given
+        scored = given if call.spec.scoring.score_fn is None else query
         share = _reciprocal(total)
         # The softmax takes the row's weighted mean from the gradient of each weight. The two
         # cancel only if both come from the same rounding of `d_out`.
@@ -97,7 +99,7 @@ def backward(grid: Grid, result: Result, cotangents: Cotangents, wanted: Scoring
             (key, value), keep = weights.keys_and_values(tile), weights.keep(tile)
             logits, pull_back = jax.vjp(
                 lambda products, scoring: weights.scores(tile, products, scoring),
-                weights.scaled_products(query, key),
+                weights.scaled_products(scored, key),
                 tile.read_scoring(call.spec.scoring),
             )
             exps = jnp.exp(weights.hide(tile, logits) - largest)

@@ -15,7 +15,7 @@ from jdrop._stream.packing import WORD, packed_axis
 T = TypeVar("T")
 
 # The weights in a tile. A CPU's should stay in its cache, and an accelerator's fill the device.
-CPU_TILE, ACCELERATOR_TILE = 2**20, 2**26
+CPU_TILE, ACCELERATOR_TILE = 2**20, 2**27
 # The side of one head's square below which a tile is cut only to skip hidden keys, and the least.
 USUAL_SIDE, LEAST_SIDE = 512, 128
 # An accelerator takes up to this many weights for each head as one tile, and keeps them.
@@ -39,14 +39,14 @@ def _divisor(length: int, limit: int, unit: int) -> int:
     return max(fits) if fits and limit < length else length
 
 
-def _skipping_side(call: Call, least: int) -> int | None:
+def _skipping_side(call: Call, least: int, most: int) -> int | None:
     """The side of a square that follows the edge of what is visible, if there is an edge."""
     visibility, shorter = call.spec.visibility, min(call.shape[2:])
     if not visibility.may_hide:
         return None
-    side = min(shorter // 4, USUAL_SIDE)
+    side = min(shorter // 4, most)
     if visibility.query_segments is not None:
-        side = min(side, USUAL_SIDE // 2)
+        side = min(side, most // 2)
     if visibility.span is not None:
         side = min(side, visibility.span // 2)
     return max(side, least) if shorter > least else None
@@ -66,10 +66,16 @@ def for_accelerator(call: Call) -> Grid:
     if jax.export.is_symbolic_dim(queries * keys) or queries * keys <= ACCELERATOR_WHOLE:
         return Grid.of(call, call.shape, on_cpu=False)
     rows = heads if jax.export.is_symbolic_dim(batch) else batch * heads
-    area = max(
-        min(ACCELERATOR_TILE // call.sequence_shards // rows, queries * keys // 16), USUAL_SIDE**2
-    )
-    sides = _sides(call, area, _skipping_side(call, 2 * LEAST_SIDE))
+    area = max(ACCELERATOR_TILE // rows, 3 * ACCELERATOR_WHOLE) // call.sequence_shards
+    side = _skipping_side(call, 2 * LEAST_SIDE, 2 * USUAL_SIDE)
+    # Each band of rows reads every key and adds to its gradient, so deep heads need tall bands.
+    height = max(LEAST_SIDE + 2 * call.key.shape[3], ACCELERATOR_WHOLE // 2 // keys)
+    if side is None and height * keys <= area:
+        # Whole rows need no running sums, which cost more passes over memory.
+        # XLA would pad each tile's weights, if the keys were not padded once.
+        sides = _even_part(queries, height, _unit(call, -2, 8)), keys + -keys % LEAST_SIDE
+    else:
+        sides = _sides(call, area, side)
     return Grid.of(call, (batch, heads, *sides), on_cpu=False)
 
 
@@ -82,7 +88,7 @@ def for_cpu(call: Call) -> Grid:
     group, most = heads // key_heads, CPU_TILE // call.sequence_shards
     # A sixteenth keeps the memory far below the dense formula's, even for one head.
     area = min(most, max(size // 16, USUAL_SIDE**2 // call.sequence_shards)) // group
-    height, width = _sides(call, area, _skipping_side(call, LEAST_SIDE))
+    height, width = _sides(call, area, _skipping_side(call, LEAST_SIDE, USUAL_SIDE))
     if size > most and not meshes.may_be_sharded(*jax.tree.leaves(call)):
         room = most // (group * height * width + 3 * depth * (group * height + width))
         key_heads = _divisor(key_heads, room, _unit(call, -3))

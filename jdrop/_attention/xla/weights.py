@@ -49,7 +49,7 @@ class Weights:
         self.logits_dtype = self.operand_dtype if self.call.may_round_logits else self.dtype
         self.kept_scale = 1 if self.call.dropout is None else self.call.dropout.kept_scale
         # The two passes then make the same weights, which an accelerator computes only once.
-        self.normalises_first = grid.count("s") == 1 and not grid.on_cpu
+        self.normalises_first = grid.count("t") == grid.count("s") == 1 and not grid.on_cpu
         self.keys_in_use = self._keys_in_use()
 
     def _keys_in_use(self) -> Array | None:
@@ -106,7 +106,7 @@ class Weights:
             return None
         whole = dict(zip(WEIGHTS, dropout.shape, strict=True))
         starts = [jnp.int32(0 if whole[a] == 1 else self.grid.first(tile, a)) for a in WEIGHTS]
-        sizes = tuple(min(whole[axis], self.grid.size[axis]) for axis in WEIGHTS)
+        sizes = tuple(1 if whole[axis] == 1 else self.grid.size[axis] for axis in WEIGHTS)
         packed = WEIGHTS[packed_axis(dropout.shape)]
         aligned = whole[packed] <= (own := self.grid.length[packed]) or own % WORD == 0
         return draw_box(dropout.key, dropout.rate, starts, dropout.shape, sizes, aligned)
