@@ -1,5 +1,6 @@
 """Checking attention's arguments, and turning them into a specification."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -183,7 +184,7 @@ def visibility(
     """Which keys each query sees."""
     query_segments, key_segments = _segments(segment_ids, given)
     left, right, span = _window(local_window_size, is_causal)
-    return Visibility(
+    found = Visibility(
         mask=None if mask is None else _with_four_axes(checks.bool_mask(mask), "mask", given),
         query_lengths=_lengths(query_seq_lengths, "query_seq_lengths", given),
         key_lengths=_lengths(key_value_seq_lengths, "key_value_seq_lengths", given),
@@ -194,3 +195,5 @@ def visibility(
         right=right,
         span=span,
     )
+    is_only_causal = right is not None and len(jax.tree.leaves(found)) == 1
+    return dataclasses.replace(found, is_only_causal=is_only_causal)

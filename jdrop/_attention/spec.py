@@ -41,6 +41,8 @@ class Visibility:
     """How many keys after its own position a query sees: 0 if attention is causal."""
     span: int | None = dataclasses.field(default=None, metadata={"static": True})
     """The most keys that one query sees, if a static window bounds that."""
+    is_only_causal: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether it is known at compile time that query `t` sees keys 0 to `t`, and no others."""
 
     @property
     def may_hide(self) -> bool:
@@ -137,8 +139,9 @@ class Spec:
     @property
     def may_hide(self) -> bool:
         """Whether a row may be left with no key, by its visibility or by logits of -inf."""
-        scoring = self.scoring
-        return self.visibility.may_hide or scoring.bias is not None or scoring.score_fn is not None
+        visibility, scoring = self.visibility, self.scoring
+        by_visibility = visibility.may_hide and not visibility.is_only_causal
+        return by_visibility or scoring.bias is not None or scoring.score_fn is not None
 
     def scores(self, scaled_products: Array, at: Positions) -> Array:
         """The logits before any key is hidden."""

@@ -54,13 +54,16 @@ class Weights:
 
     def _keys_in_use(self) -> Array | None:
         """Shaped to broadcast against the keys."""
-        whole = Tile({}, {})
+        whole, length = Tile({}, {}), self.grid.length
+        is_square = self.call.origin is None and length["t"] == length["s"]
+        if is_square and self.call.spec.visibility.is_only_causal:
+            return None
         keys = self.grid.first(whole, "s") + self.grid.indices(whole, "s")
         in_use = self.call.spec.visibility.keys_in_use(self.grid.ends(whole, "t"), keys)
         if in_use is None:
             return None
-        batch, heads, _, length = in_use.shape
-        groups = in_use.reshape(batch, min(heads, self.grid.length["k"]), -1, length, 1)
+        batch, heads, _, slots = in_use.shape
+        groups = in_use.reshape(batch, min(heads, length["k"]), -1, slots, 1)
         return groups.any(2).swapaxes(1, 2)
 
     def product(self, left: Array, right: Array, layouts: tuple[str, str, str]) -> Array:
