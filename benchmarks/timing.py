@@ -100,9 +100,19 @@ def row(*cells):
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
+@functools.cache
+def processor():
+    """A virtual machine's brand name may be as vague as "AMD EPYC", so the family is given too."""
+    import cpuinfo  # A run on an accelerator does not need it.
+
+    info = cpuinfo.get_cpu_info()
+    kind = f"family {info.get('family')}, model {info.get('model')}"
+    return f"{os.cpu_count()} cores of {info.get('brand_raw')}, {kind}"
+
+
 def table(title, *columns):
     """Starts a Markdown table."""
-    device = f"{os.cpu_count()} CPU cores" if ON_CPU else jax.devices()[0].device_kind
+    device = processor() if ON_CPU else jax.devices()[0].device_kind
     print(f"\n{title} (JAX {jax.__version__}, Flax {flax.__version__}, {device})\n")
     row(*columns)
     row(*["---"] * len(columns))
