@@ -683,7 +683,7 @@ class TestMoments:
 
     def test_a_million_samples(self):
         def model(key):
-            return 200 * jax.random.bernoulli(key, 0.5, (4,)).astype(np.float32)
+            return jdrop.dropout(key, 100 * ROWS[0, :4], 0.5)[0]
 
         samples = jdrop.linen.mc_samples(KEY, Function(model), {}, num_samples=10**6)
         exact = np.asarray(samples, np.float64)
