@@ -125,7 +125,7 @@ class BackEndSuite:
             self.assert_matches(args, using)
         else:
             with pytest.raises(ValueError, match=r"cannot run this call.*score_fn"):
-                using(self.attention)(*args)
+                jax.jit(using(self.attention))(*args)
 
     def test_traced_arguments(self):
         def using(attend):

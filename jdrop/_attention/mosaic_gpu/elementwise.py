@@ -1,5 +1,6 @@
 """Runs a function of scalars on a kernel's tiles. Mosaic lowers too little of what `vmap` makes."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,13 +12,20 @@ from jax.extend import core
 
 from jdrop._attention.program import Program
 
+
+def _power(x: Array, y: int) -> Array:
+    product = functools.reduce(lax.mul, [x] * abs(y), jnp.ones_like(x))
+    return 1 / product if y < 0 else product
+
+
 _LOWERED = frozenset(
-    "abs add and clamp convert_element_type div eq exp exp2 ge gt integer_pow le log "  # noqa: SIM905
+    "abs add and clamp convert_element_type div eq exp exp2 ge gt le log "  # noqa: SIM905
     "logistic lt max min mul ne neg not or rem rsqrt select_n shift_left shift_right_arithmetic "
     "shift_right_logical sign sqrt square sub tanh xor one_minus_square".split()
 )
 _RESTATED: dict[str, Callable[..., Array]] = {
     "add_any": lax.add,
+    "integer_pow": _power,
     "copy": lambda x: x,
     "stop_gradient": lambda x: x,
 }
@@ -52,8 +60,6 @@ def first_unsupported(function: Callable[..., Any], *args: Any) -> str | None:
             return name
         if name == "select_n" and eqn.invars[0].aval.dtype != bool:  # type: ignore[attr-defined]
             return "select_n by an integer"
-        if name == "integer_pow" and eqn.params["y"] < 2:
-            return f"the power {eqn.params['y']}"
         for var in eqn.outvars:
             aval: Any = var.aval
             if aval.shape or aval.dtype not in _DTYPES:
@@ -68,7 +74,7 @@ def _apply(eqn: core.JaxprEqn, operands: list[Array]) -> Array:
     shape = max((x.shape for x in operands), key=len)
     operands = [jnp.broadcast_to(x, shape) for x in operands]
     if restated := _RESTATED.get(eqn.primitive.name):
-        return restated(*operands)
+        return restated(*operands, **eqn.params)
     return eqn.primitive.bind(*operands, **eqn.params)
 
 

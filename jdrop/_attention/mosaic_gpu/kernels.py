@@ -1,4 +1,4 @@
-"""The mathematics of the three kernels: the output, the queries' gradient, and the keys' and values'.
+"""The mathematics of the three kernels: the output, the queries' gradient, and the keys'.
 
 With `P` the softmax, `M` the dropout mask and `c` the factor for kept weights, the output is
 `c (M * P) V`. The logits' gradient is `c P * (M * (dO V') - mean)`, where each query's `mean` is
@@ -162,7 +162,7 @@ class _Backward(NamedTuple):
 
 
 def _backward_tile(tile: Tile, first: Ref, second: Ref) -> _Backward:
-    """The held and streamed pairs are queries and keys, then cotangents and values, in any order."""
+    """Multiplies queries by keys and cotangents by values, whichever of each pair is held."""
     pairs = list(zip(tile.held, (first, second), strict=True))
     products, d_kept = _products(pairs, tile.block.scratch.turns.meet)
     spec, keep, _, rows = tile.read_operands()
@@ -212,7 +212,7 @@ def queries(block: Block) -> None:
 
 
 def keys(block: Block) -> None:
-    """Holds keys and values, and streams the queries and cotangents of each head that reads them."""
+    """Holds keys and values, and streams the queries and cotangents of their group of heads."""
     scratch = block.scratch
 
     def step(tile: Tile, sums: list[Array]) -> list[Array]:

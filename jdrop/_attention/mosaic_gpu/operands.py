@@ -115,7 +115,7 @@ class Operand:
     def buffer(self, tuning: Tuning) -> Ref:
         """The shared memory that a streamed operand needs."""
         if self.form == Form.WEIGHT:
-            return matrices((tuning.stages, BLOCK, tuning.columns), self.data.dtype)
+            return matrices((tuning.stages, BLOCK, tuning.columns), self.data.dtype, tuning.columns)
         shape = (tuning.columns // WORD, BLOCK) if self.form == Form.BIT else (tuning.columns,)
         return plgpu.SMEM((tuning.stages, *shape), self.data.dtype)
 

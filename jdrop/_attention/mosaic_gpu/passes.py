@@ -1,4 +1,4 @@
-"""The forward and backward passes on one device: what XLA prepares for the kernels, and finishes."""
+"""The two passes on one device: what XLA prepares for the kernels, and what it finishes."""
 
 import dataclasses
 import math

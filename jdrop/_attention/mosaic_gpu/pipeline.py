@@ -21,10 +21,12 @@ Ref = Any
 _SWIZZLE_BYTES = 128
 
 
-def matrices(shape: Sequence[int], dtype: DTypeLike) -> Ref:
-    """Shared memory in the arrangement that the tensor cores read."""
-    tiling = plgpu.TilingTransform((8, _SWIZZLE_BYTES // np.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(_SWIZZLE_BYTES)))
+def matrices(shape: Sequence[int], dtype: DTypeLike, columns: int) -> Ref:
+    """Shared memory in the arrangement that the tensor cores read, for tiles of this width."""
+    size = np.dtype(dtype).itemsize
+    swizzle = min(_SWIZZLE_BYTES, columns * size)
+    transforms = plgpu.TilingTransform((8, swizzle // size)), plgpu.SwizzleTransform(swizzle)
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 class Queue(NamedTuple):

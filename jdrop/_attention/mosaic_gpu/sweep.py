@@ -77,7 +77,8 @@ def _streamed(operands: Any) -> list[Operand]:
 def _loop(start: Array | int, end: Array | int, body: Callable[..., Any], carry: Any) -> Any:
     if isinstance(start, int) and isinstance(end, int) and end - start <= 1:
         return body(jnp.int32(start), carry) if end > start else carry
-    return lax.fori_loop(jnp.int32(start), jnp.int32(end), body, carry)
+    # In `shard_map` on JAX 0.11 a loaded number is typed as varying, but a sum in a kernel is not.
+    return lax.fori_loop(jnp.int32(start) + 0, jnp.int32(end), body, carry)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -255,12 +256,12 @@ class Tile:
 
 
 def _scratch(inputs: Inputs, outputs: Outputs, tuning: Tuning) -> _Scratch:
-    def for_rows(x: Any) -> Ref:
-        return pipeline.matrices((WARPGROUPS, ROWS, x.shape[-1]), x.dtype)
+    def matrices(count: int, rows: int, x: Any) -> Ref:
+        return pipeline.matrices((count, rows, x.shape[-1]), x.dtype, tuning.columns)
 
+    for_rows = functools.partial(matrices, WARPGROUPS, ROWS)
     first, second = (
-        Queue.of([pipeline.matrices((tuning.stages, tuning.columns, x.shape[-1]), x.dtype)])
-        for x in inputs.streamed
+        Queue.of([matrices(tuning.stages, tuning.columns, x)]) for x in inputs.streamed
     )
     buffers = [operand.buffer(tuning) for operand in _streamed(inputs.operands)]
     return _Scratch(

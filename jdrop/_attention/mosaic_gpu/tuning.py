@@ -15,7 +15,7 @@ class Tuning(NamedTuple):
     """One kernel's settings."""
 
     columns: int
-    """A tile's width: 64 or 128."""
+    """A tile's width: 32, 64 or 128."""
     stages: int
     """How many tiles shared memory holds: 2 or 4. Dividing by 3 costs registers."""
     take_turns: bool
@@ -39,5 +39,5 @@ def choose(call: Call) -> Tunings:
     return Tunings(
         forward=Tuning(128 if is_plain else 64, stages if is_shallow else 2, take_turns=True),
         queries=Tuning(128 if is_plain and is_shallow else 64, stages, take_turns=False),
-        keys=Tuning(64, stages, take_turns=False),
+        keys=Tuning(64 if is_plain or is_shallow else 32, stages, take_turns=False),
     )

@@ -1,18 +1,21 @@
 """The kernels in JAX's interpreter, which raises on a race. On a Hopper GPU they run there."""
 
 import contextlib
+import dataclasses
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType
 
+from jdrop._attention import mosaic_gpu, xla
+from jdrop._attention.back_end import Call, Cotangents, Dropout, Origin
 from jdrop._attention.mosaic_gpu import slab
-from tests.support import attention_suite, normal
-from tests.support.attention import soft_cap
+from jdrop._attention.score_fn import trace
+from jdrop._attention.spec import Scoring, Spec, Visibility
+from tests.support import KEY, normal, place
+from tests.support.attention import dense, soft_cap, with_gradients
 from tests.support.attention_suite import SHAPES, BackEndSuite
 
 ON_CPU = jax.default_backend() == "cpu"
@@ -22,7 +25,6 @@ if ON_CPU and jax.__version_info__ < (0, 12, 1):
 import jax.experimental.pallas.mosaic_gpu as plgpu  # noqa: E402
 
 ONE_HEAD = {"batch": 1, "heads": 1, "key_heads": 1}
-needs_simulated_devices = pytest.mark.skipif(not ON_CPU, reason="It needs simulated devices.")
 
 
 @pytest.fixture(autouse=True)
@@ -43,14 +45,8 @@ def patch(monkeypatch):
     jax.clear_caches()
 
 
-def use_smaller_mesh(monkeypatch, shape):
-    """The interpreter needs a free device thread, and deadlocks if all eight run a kernel."""
-
-    def make_mesh(kind=AxisType.Explicit):
-        devices = jax.devices()[: math.prod(shape)]
-        return jax.make_mesh(shape, ("data", "model"), (kind, kind), devices=devices)
-
-    monkeypatch.setattr(attention_suite, "make_mesh", make_mesh)
+def by_position(logits, batch, head, query, key):
+    return logits + 2.0 ** -(batch + 2 * head).astype(logits.dtype) * jnp.float32(key - query)
 
 
 class TestKernels(BackEndSuite):
@@ -63,30 +59,48 @@ class TestKernels(BackEndSuite):
     def test_shape(self, name):
         super().test_shape(name)
 
-    # test_partitioning.py has Auto meshes, which the interpreter cannot be split on.
-    @needs_simulated_devices
-    def test_sharded_batch_and_heads_need_no_collective(self, monkeypatch):
-        use_smaller_mesh(monkeypatch, (2, 2))
-        super().test_sharded_batch_and_heads_need_no_collective(AxisType.Explicit)
+    # Devices in the interpreter reset each other's state, so it cannot run on several. The next
+    # two tests stand in, with test_partitioning.py and test_compiled.py.
+    test_sharded_batch_and_heads_need_no_collective = None
+    test_a_split_sequence_has_the_mask_of_one_device = None
+    test_shard_map_gives_each_shard_its_mask_unless_it_is_broadcast = None
 
-    @needs_simulated_devices
-    def test_a_split_sequence_has_the_mask_of_one_device(self, monkeypatch):
-        use_smaller_mesh(monkeypatch, (2, 1))
-        super().test_a_split_sequence_has_the_mask_of_one_device(keys_too=True)
+    def test_inside_shard_map(self):
+        mesh = jax.make_mesh((1,), ("data",), devices=jax.devices()[:1])
+        args, options = self.operands(**ONE_HEAD), {"is_causal": True, "broadcast_dropout": True}
+        attend = functools.partial(self.attention, **options)
+        run = jax.shard_map(attend, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+        with jax.set_mesh(mesh):
+            got = with_gradients(run)(*(place(x, mesh, "data") for x in args))
+        self.assert_close(got, with_gradients(dense, **options)(*map(np.float32, args)))
 
-    @needs_simulated_devices
-    def test_shard_map_gives_each_shard_its_mask_unless_it_is_broadcast(self, monkeypatch):
-        use_smaller_mesh(monkeypatch, (4, 1))
-        super().test_shard_map_gives_each_shard_its_mask_unless_it_is_broadcast(shared=False)
+    def test_one_devices_box_of_the_weights(self):
+        query, key, value = self.operands(queries=70, keys=100, **ONE_HEAD)
+        right = np.full((1, 1, 1, 1), 10, np.int32)
+        scoring = Scoring(np.float32(0.1), score_fn=trace(by_position, np.float32))
+        rate, shape = np.float32(0.5), (2, 3, 210, 300)
+        dropout = Dropout(jax.random.key_data(KEY), rate, 1 / rate, shape)
+        origin = Origin(*np.int32([1, 2, 140, 100]))
+        call = Call(query, key, value, Spec(Visibility(right=right), scoring), dropout, origin)
+
+        @jax.jit(static_argnums=0)
+        def both_passes(back_end, call):
+            result = back_end.forward(call)
+            wanted = dataclasses.replace(call.spec.scoring, scale=None)
+            gradients = back_end.backward(call, result, Cotangents(query, None), wanted)
+            return jax.tree.leaves([result, gradients])
+
+        want = both_passes(xla.BACK_END, call)
+        self.assert_close(both_passes(mosaic_gpu.BACK_END, call), map(np.float32, want))
 
     def test_enough_tiles_to_reuse_every_slot(self):
         self.assert_matches(self.operands(queries=600, keys=650, **ONE_HEAD), is_causal=True)
 
-    @pytest.mark.parametrize(("depth", "value_depth"), [(128, 128), (64, 128)])
-    def test_deep_heads_in_float16(self, depth, value_depth):
+    @pytest.mark.parametrize(("depth", "score_fn"), [(128, None), (64, soft_cap)])
+    def test_deep_values_in_float16(self, depth, score_fn):
         self.dtype, self.tolerance = np.float16, 2e-3
-        sizes = ONE_HEAD | {"heads": 2, "queries": 197, "keys": 300}
-        self.assert_matches(self.operands(depth=depth, value_depth=value_depth, **sizes))
+        sizes = ONE_HEAD | {"heads": 2, "queries": 150, "keys": 140, "value_depth": 128}
+        self.assert_matches(self.operands(depth=depth, **sizes), score_fn=score_fn)
 
     @pytest.mark.parametrize("bias_shape", [(300, 270), (270,)])
     def test_several_slabs(self, patch, bias_shape):
@@ -100,7 +114,7 @@ class TestKernels(BackEndSuite):
         ones = ones.reshape(zeros.shape)
         attend = functools.partial(self.attention, zeros, zeros)
         out, pull_back = jax.vjp(attend, ones)
-        keep = attention_suite.dense(*map(np.float32, (zeros, zeros, ones)))[0, :, 0] > 0
+        keep = dense(*map(np.float32, (zeros, zeros, ones)))[0, :, 0] > 0
         assert 0.7 < keep.mean() < 0.8
         np.testing.assert_array_equal(out[0, :, 0] > 0, keep)
         np.testing.assert_array_equal(pull_back(ones)[0][0, :, 0] > 0, keep.T)
@@ -108,13 +122,15 @@ class TestKernels(BackEndSuite):
     def test_huge_logits_and_a_negative_scale(self):
         args = self.operands(**ONE_HEAD)
         got = self.attention(*args, scale=-3e9)
-        self.assert_close([got], [attention_suite.dense(*map(np.float32, args), scale=-3e9)])
+        self.assert_close([got], [dense(*map(np.float32, args), scale=-3e9)])
 
     def test_a_mask_of_keys_for_each_head_of_a_group(self):
         mask = normal(1, 4, 1, self.keys) > np.float32([-9, 0, 1, 9]).reshape(4, 1, 1)
         self.assert_matches(self.operands(batch=1, heads=4), mask=mask)
 
-    @pytest.mark.usefixtures("x64")
-    def test_with_64_bit_types_enabled(self):
+    def test_with_64_bit_types_enabled(self, request):
+        # The interpreter's threads would not see a context manager.
+        jax.config.update("jax_enable_x64", True)
+        request.addfinalizer(lambda: jax.config.update("jax_enable_x64", False))
         args = [*self.operands(**ONE_HEAD), normal(self.queries, self.keys)]
         self.assert_matches(args, is_causal=True, query_offset=100)

@@ -1,0 +1,1 @@
+"""Checks, tunes and times jdrop on a GPU: `python -m benchmarks.gpu`."""

@@ -1,0 +1,59 @@
+"""Runs each job in a process of its own, so that one that hangs or crashes costs no other."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[2]
+_MARK = "result: "
+
+
+class Outcome(NamedTuple):
+    results: dict
+    """Whatever the job reported before it ended."""
+    failure: str | None
+    output: str = ""
+
+
+def report(name, value):
+    """Hands one result to the parent at once, so that it outlives a later hang."""
+    print(_MARK + json.dumps([name, value]), flush=True)
+
+
+def run(arguments, seconds, deadline=float("inf")):
+    """Runs Python with `arguments` for `seconds` at most, and not past `deadline`."""
+    seconds = min(seconds, deadline - time.monotonic())
+    if seconds <= 0:
+        return Outcome({}, "no time left")
+    # Several processes share the device, so none may reserve most of its memory.
+    environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        process = subprocess.Popen(
+            [sys.executable, *arguments],
+            cwd=ROOT,
+            env=environment,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        try:
+            failure = "failed" if process.wait(seconds) else None
+        except subprocess.TimeoutExpired:
+            failure = "timed out"
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            # A process stuck in the driver may be slow to die, and nothing waits on it.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+        log.seek(0)
+        output = log.read()
+    lines = [line for line in output.splitlines() if line.startswith(_MARK)]
+    return Outcome(dict(json.loads(line.removeprefix(_MARK)) for line in lines), failure, output)
