@@ -17,9 +17,10 @@ LAYERS = [
     {"_attention"},
     {"_transform"},
     {"_bindings"},
-    {"linen", "compat"},
-    {"nnx"},  # An NNX model may hold a Linen one.
+    {"nnx", "linen", "compat"},
 ]
+# Through Flax's bridge, a model of either kind may hold one of the other.
+BRIDGED = {"nnx", "linen"}
 PARTS = sorted(path.stem for path in (ROOT / "jdrop").glob("*") if not path.name.startswith("__"))
 PARTS.remove("py")
 
@@ -38,7 +39,7 @@ def imported_by(part):
 @pytest.mark.parametrize("part", PARTS)
 def test_imports_point_down(part):
     (height,) = (number for number, layer in enumerate(LAYERS) if part in layer)
-    allowed = {part}.union(*LAYERS[:height])
+    allowed = (BRIDGED if part in BRIDGED else {part}).union(*LAYERS[:height])
     paths = [name.split(".") for name in imported_by(part)]
     assert paths
     assert {".".join(path[1:2]) for path in paths if path[0] == "jdrop"} <= allowed
