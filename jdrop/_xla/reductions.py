@@ -36,6 +36,7 @@ def reduce(kind: Literal["sum", "max"], x: Array, axis: int) -> Array:
         rest = [combine_slices(parts.pop())] if length % step else []
         return functools.reduce(operation, rest, combine_slices(functools.reduce(operation, parts)))
 
-    if jax.__version_info__ >= (0, 11) or math.prod(x.shape[axis + 1 :]) < _STREAMS:
+    inner = math.prod(x.shape[axis + 1 :])
+    if jax.__version_info__ >= (0, 11) or jax.export.is_symbolic_dim(inner) or inner < _STREAMS:
         return usual()
     return on_lone_cpu(x.size, lambda: compute_floats_once(combine_slices(x)), usual)
