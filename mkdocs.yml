@@ -4,6 +4,7 @@ theme:
   font: false
 nav:
   - index.md
+  - your-model.md
   - flax.md
   - variants.md
   - attention.md

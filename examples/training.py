@@ -1,6 +1,7 @@
 """What both training scripts share: their options, the text and the step."""
 
 import argparse
+import random
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -10,7 +11,7 @@ import optax
 from flax import nnx
 from transformer import Transformer
 
-VALIDATION_BATCHES = 32
+VALIDATION_BATCHES = 8
 
 
 class UsageError(Exception):
@@ -26,7 +27,7 @@ def positive(text: str) -> int:
 def make_parser(description: str, steps: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
-        "--text", type=Path, metavar="FILE", help="UTF-8 text (default: Python's language manual)"
+        "--text", type=Path, metavar="FILE", help="UTF-8 text (default: from Python's manual)"
     )
     for name, kind, default, meaning in [
         ("--steps", positive, steps, "training steps"),
@@ -37,7 +38,7 @@ def make_parser(description: str, steps: int) -> argparse.ArgumentParser:
         ("--heads", positive, 4, "attention heads"),
         ("--layers", positive, 2, "transformer blocks"),
     ]:
-        parser.add_argument(name, type=kind, default=default, help=f"{meaning} ({default})")
+        parser.add_argument(name, type=kind, default=default, help=f"{meaning} (%(default)s)")
     return parser
 
 
@@ -48,10 +49,14 @@ def check_model(options: argparse.Namespace) -> None:
         raise UsageError(f"--width {options.width} must be a multiple of --heads {options.heads}.")
 
 
-def read(path: Path | None) -> str:
+def read(path: Path | None, excerpt: int | None) -> str:
     if path is None:
         # Some topics quote others, and a repeated paragraph would leak into validation.
-        return "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
+        paragraphs = list(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
+        if excerpt is None:
+            return "\n\n".join(paragraphs)
+        random.Random(0).shuffle(paragraphs)
+        return " ".join(" ".join(paragraphs).split())[:excerpt]
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -63,10 +68,13 @@ def read(path: Path | None) -> str:
 
 
 class Text:
-    """A text as batches of token windows. Its last tenth is held out for validation."""
+    """A text as batches of token windows. Its last tenth is held out for validation.
 
-    def __init__(self, path: Path | None, batch: int, context: int):
-        text = read(path)
+    With no `path` it is Python's language manual, or an `excerpt` of that many characters.
+    """
+
+    def __init__(self, path: Path | None, batch: int, context: int, excerpt: int | None = None):
+        text = read(path, excerpt)
         self.batch, self.window = batch, np.arange(context + 1)
         if len(text) < (least := 10 * len(self.window)):
             raise UsageError(

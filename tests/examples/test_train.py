@@ -35,12 +35,13 @@ def test_a_copy_outside_the_checkout_learns_the_users_text(tmp_path):
     assert f"{len(set(text))} distinct" in result.stdout
     assert "150/150" in result.stderr
 
-    rows = [line.split() for line in result.stdout.splitlines()[-3:]]
+    rows = [line.split() for line in result.stdout.splitlines()[-5:-2]]
     assert [row[0] for row in rows] == ["jdrop", "flax", "none"]
     losses = [float(row[1]) for row in rows]
     assert max(losses) < math.log(len(set(text))) / 4
     assert len(set(losses)) > 1
     assert all(float(row[2]) > 0 for row in rows)
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_kinds_are_one_causal_model_that_differs_only_in_training():
@@ -72,7 +73,8 @@ def test_the_default_text_needs_no_file(train):
         ("--text absent.txt", "cannot read absent.txt: No such file"),
         ("--text .", "cannot read .: Is a directory"),
         ("--text binary.txt", "binary.txt is not UTF-8 at byte 2"),
-        ("--text short.txt", "short.txt has 5 characters, but --context 64 needs 650"),
+        ("--text short.txt", "short.txt has 5 characters, but --context 32 needs 330"),
+        ("--plot absent/a.png", "--plot must name a file in a folder that exists"),
         ("--rate 10", "--rate must be at least 0 and below 1, got 10"),
         ("--width 30", "--width 30 must be a multiple of --heads 4"),
     ],
