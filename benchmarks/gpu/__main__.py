@@ -7,6 +7,7 @@ first, so a kernel that hangs cannot take their time.
 import argparse
 import os
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +17,7 @@ SUITE = "tests/attention/mosaic_gpu/test_interpreted.py"
 PYTEST = ["-m", "pytest", "-p", "no:cacheprovider"]
 GOLDEN = ["tests/stream/test_stream.py", "-k", "golden and not shards"]
 XLA_SUITE = ["tests/attention/test_xla.py", "-k", "test_pattern"]
-# Seconds: for the whole run, for one job, and for all of the kernels' tests together.
+# Seconds: for the whole run, for one job, and for a stage's checks and compiles together.
 TOTAL, JOB, CHECKS = 570, 75, 150
 
 
@@ -32,8 +33,8 @@ class Session:
 
     def run(self, name, arguments, deadline=float("inf")):
         outcome = jobs.run(arguments, JOB * self.slack, min(deadline, self.deadline))
-        print(f"{name}: {outcome.failure or 'done'}", file=sys.stderr, flush=True)
-        if outcome.failure or "failed" in outcome.results.values():
+        print(f"{name}: {outcome.trouble or 'done'}", file=sys.stderr, flush=True)
+        if outcome.trouble:
             print(outcome.output[-1500:], file=sys.stderr, flush=True)
         return outcome
 
@@ -41,17 +42,19 @@ class Session:
         script = ["pytorch"] if contender == "PyTorch" else ["measure", job, contender]
         return ["-m", f"benchmarks.gpu.{script[0]}", *script[1:], *["--rehearse"] * self.rehearsal]
 
-    def check(self, commands):
-        """Checks are not timed, so they run side by side."""
+    def stage(self, checks, races):
+        """Checks and compiles side by side, then times each contender alone, from the cache."""
+        timed = {(job, name): self.command(job, name) for job in races for name in races[job]}
+        ahead = [pair for pair in timed if pair[1] != "PyTorch"][: 1 if self.rehearsal else None]
+        commands = checks | {
+            f"compiling {job}, {name}": [*timed[job, name], "--only-compile"] for job, name in ahead
+        }
         deadline = time.monotonic() + CHECKS * self.slack
-        with ThreadPoolExecutor(1 if self.rehearsal else min(12, os.cpu_count())) as pool:
-            outcomes = pool.map(lambda name: self.run(name, commands[name], deadline), commands)
-            self.checks |= dict(zip(commands, outcomes, strict=True))
-
-    def time(self, job, contenders):
-        for contender in contenders:
-            name, command = f"{job}, {contender}", self.command(job, contender)
-            self.timings[job, contender] = self.run(name, command)
+        with ThreadPoolExecutor(1 if self.rehearsal else min(14, os.cpu_count())) as pool:
+            outcomes = list(pool.map(lambda n: self.run(n, commands[n], deadline), commands))
+        self.checks |= dict(zip(checks, outcomes, strict=False))
+        for pair, command in timed.items():
+            self.timings[pair] = self.run(", ".join(pair), command)
 
     def result(self, job, contender, case):
         """Seconds, or why there are none."""
@@ -136,21 +139,21 @@ def main():
         sys.exit('JAX finds no GPU. Install "jax[cuda13]", or pass --rehearse.')
 
     xla_suite = [*XLA_SUITE[:-1], "test_pattern and plain"] if session.rehearsal else XLA_SUITE
-    session.check({"golden masks": PYTEST + GOLDEN, "the default's suite": PYTEST + xla_suite})
-    session.time("dropout", plan.DROPOUT)
-    contests = {"attention": plan.ATTENTION, "step": plan.STEP}
-    for job, contenders in contests.items():
-        session.time(job, [name for name in contenders if "kernel" not in name])
-    session.check(kernel_checks(session))
-    for job, contenders in contests.items():
-        session.time(job, [name for name in contenders if "kernel" in name])
-    session.time("tuning", plan.TUNING)
+    checks = {"golden masks": PYTEST + GOLDEN, "the default's suite": PYTEST + xla_suite}
+    races = {"dropout": plan.DROPOUT, "attention": plan.ATTENTION, "step": plan.STEP}
+    peers = {job: [name for name in races[job] if "kernel" not in name] for job in races}
+    kernels = {job: [name for name in races[job] if "kernel" in name] for job in races}
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+        session.stage(checks, peers)
+        session.stage(kernel_checks(session), kernels | {"tuning": plan.TUNING})
 
     print_results(session, found.get("device"))
     outcomes = [*session.checks.values()]
     if session.rehearsal:  # Nothing in a rehearsal has a reason to fail.
         outcomes += session.timings.values()
-    sys.exit(any(outcome.failure or "failed" in outcome.results.values() for outcome in outcomes))
+    sys.exit(any(outcome.trouble for outcome in outcomes))
 
 
 if __name__ == "__main__":

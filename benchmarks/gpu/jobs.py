@@ -21,6 +21,11 @@ class Outcome(NamedTuple):
     failure: str | None
     output: str = ""
 
+    @property
+    def trouble(self):
+        """The job's failure, or that of one of its cases."""
+        return self.failure or ("failed" if "failed" in self.results.values() else None)
+
 
 def report(name, value):
     """Hands one result to the parent at once, so that it outlives a later hang."""

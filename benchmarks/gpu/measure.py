@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import sys
 import traceback
 
 import jax
@@ -41,7 +42,9 @@ def report_time(name, make_contender):
     """A case that raises, as for lack of memory, leaves the later ones to run."""
     try:
         contender = make_contender()
-        if ON_CPU:
+        if "--only-compile" in sys.argv:
+            contender.func.lower(*contender.args).compile()
+        elif ON_CPU:
             report(name, timing._time(contender, 1))
         else:
             report(name, timing.race({name: contender})[name])
@@ -89,6 +92,7 @@ def step(contender, rehearsal):
         shape = {"context": tokens, "width": 64 * heads, "heads": heads, "layers": layers}
         model = Transformer(256, dropout=contender, rate=RATE, rngs=nnx.Rngs(0, dropout=1), **shape)
         nnx.update(model, jax.tree.map(jnp.bfloat16, nnx.state(model, nnx.Param)))
+        model.tokens.dtype = model.positions.dtype = jnp.bfloat16
         inputs = jax.random.randint(KEY, (examples, tokens), 0, 256)
         report_time(plan.label(sizes), functools.partial(training_step, model, inputs))
 
@@ -154,6 +158,7 @@ def main():
     parser.add_argument("job", choices=jobs)
     parser.add_argument("contender")
     parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--only-compile", action="store_true", help="to fill the cache")
     options = parser.parse_args()
     if options.rehearse:
         import jax.experimental.pallas.mosaic_gpu as plgpu

@@ -29,7 +29,7 @@ _RESTATED: dict[str, Callable[..., Array]] = {
     "copy": lambda x: x,
     "stop_gradient": lambda x: x,
 }
-_DTYPES = frozenset(map(np.dtype, (bool, np.int32, np.float32)))
+_DTYPES = (np.bool_, np.int32, np.float32)
 
 
 def _trace(function: Callable[..., Any], args: Sequence[Any]) -> tuple[core.Jaxpr, Any]:
@@ -38,7 +38,7 @@ def _trace(function: Callable[..., Any], args: Sequence[Any]) -> tuple[core.Jaxp
     results = []
 
     def flat(*leaves: Array) -> Any:
-        results.append(function(*structure.unflatten(leaves)))
+        results.append(function(*jax.tree.unflatten(structure, leaves)))
         return jax.tree.leaves(results[0])
 
     program = Program.of(flat, [np.zeros((), x.dtype) for x in leaves])
@@ -62,7 +62,7 @@ def first_unsupported(function: Callable[..., Any], *args: Any) -> str | None:
             return "select_n by an integer"
         for var in eqn.outvars:
             aval: Any = var.aval
-            if aval.shape or aval.dtype not in _DTYPES:
+            if aval.shape or aval.dtype not in ((np.int32,) if name == "rem" else _DTYPES):
                 return f"{name} that gives {aval.str_short()}"
     return None
 
@@ -84,10 +84,9 @@ def on_tiles(function: Callable[..., Any], *args: Any) -> Any:
     values = dict(zip(jaxpr.invars, jax.tree.leaves(args), strict=True))
 
     def read(atom: Any) -> Array:
-        return (
-            jnp.asarray(atom.val, atom.aval.dtype) if type(atom) is core.Literal else values[atom]
-        )
+        is_literal = isinstance(atom, core.Literal)
+        return jnp.asarray(atom.val, atom.aval.dtype) if is_literal else values[atom]
 
     for eqn in jaxpr.eqns:
         values[eqn.outvars[0]] = _apply(eqn, list(map(read, eqn.invars)))
-    return structure.unflatten(map(read, jaxpr.outvars))
+    return jax.tree.unflatten(structure, map(read, jaxpr.outvars))

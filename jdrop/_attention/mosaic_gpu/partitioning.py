@@ -114,13 +114,13 @@ def _on_shards(run: Callable[..., T], like: T, call: Call, *others: Any) -> T:
     arrays, structure = jax.tree.flatten(arguments)
 
     def flat(*arrays: Array) -> list[Array]:
-        call, others, numbers = structure.unflatten(arrays)
+        call, others, numbers = jax.tree.unflatten(structure, arrays)
         batch, head = (x.ravel()[0] for x in numbers)
         origin = (call.origin or Origin())._replace(batch=batch, head=head)
         return jax.tree.leaves(run(dataclasses.replace(call, origin=origin), *others))
 
     results = _partitioned(flat, _roles(arguments), _roles(like))(*arrays)
-    return jax.tree.structure(like).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(like), results)
 
 
 def forward(run: Callable[[Call], Result], call: Call) -> Result:

@@ -25,8 +25,9 @@ def matrices(shape: Sequence[int], dtype: DTypeLike, columns: int) -> Ref:
     """Shared memory in the arrangement that the tensor cores read, for tiles of this width."""
     size = np.dtype(dtype).itemsize
     swizzle = min(_SWIZZLE_BYTES, columns * size)
-    transforms = plgpu.TilingTransform((8, swizzle // size)), plgpu.SwizzleTransform(swizzle)
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    tiled = plgpu.TilingTransform((8, swizzle // size))  # type: ignore[abstract]
+    swizzled = plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiled, swizzled))
 
 
 class Queue(NamedTuple):

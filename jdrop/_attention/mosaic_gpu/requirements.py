@@ -43,6 +43,8 @@ def declines(call: Call) -> str | None:
             return f"the depth of {name} must be 64 or 128, got {x.shape[-1]}"
     if not all(isinstance(size, int) for size in call.shape):
         return f"it needs fixed sizes, got {call.shape}"
+    if (mesh := jax.sharding.get_abstract_mesh()).manual_axes and mesh.auto_axes:
+        return f"a mesh must be all Auto or have no Auto axis, but only {mesh.auto_axes} are Auto"
     algorithms = lax.DotAlgorithm | lax.DotAlgorithmPreset
     precision = call.precision
     if isinstance(precision, algorithms) or precision in list(lax.DotAlgorithmPreset.__members__):

@@ -25,8 +25,8 @@ from jdrop._attention.mosaic_gpu.slab import QUERIES, Slab
 from jdrop._attention.mosaic_gpu.tuning import BLOCK, ROWS, WARPGROUPS, Tuning
 from jdrop._attention.score_fn import Positions
 
-# A multiprocessor has 512 registers for each thread of a warpgroup, to share among the three.
-_COMPUTE_REGISTERS, _COPY_REGISTERS = 240, 24
+# The three warpgroups start with 168 registers a thread each, and then share them out.
+_REGISTERS = 3 * 168
 
 
 class Inputs(NamedTuple):
@@ -125,6 +125,8 @@ class Block:
         def one_head(member: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
             steps, carry = state
             head = self.head * group + member
+            whole: Array | int
+            end: Array | int
             if schedule is None:
                 length = self.slab.shape[self.slab.column_axis]
                 whole, end = length // columns, -(-length // columns)
@@ -290,6 +292,8 @@ def launch(
     """Runs `compute` in each computing warpgroup of each block."""
     examples, _, heads, _ = inputs.held[0].shape
     blocks = slab.rows // BLOCK
+    # The keys' gradient at depth 128 needs every register that copying can spare.
+    for_copying = 24 if any(x.shape[-1] > 64 for x in inputs.streamed) else 40
     arrays, in_tree = jax.tree.flatten(inputs)
     types, out_tree = jax.tree.flatten(outputs)
 
@@ -302,8 +306,8 @@ def launch(
         block = Block(
             slab,
             tuning,
-            in_tree.unflatten(refs[: len(arrays)]),
-            out_tree.unflatten(refs[len(arrays) :]),
+            jax.tree.unflatten(in_tree, refs[: len(arrays)]),
+            jax.tree.unflatten(out_tree, refs[len(arrays) :]),
             scratch,
             example=lax.div(pair, np.int32(heads)),
             head=lax.rem(pair, np.int32(heads)),
@@ -312,11 +316,11 @@ def launch(
         )
 
         def computing() -> None:
-            plgpu.set_max_registers(_COMPUTE_REGISTERS, action="increase")
+            plgpu.set_max_registers((_REGISTERS - for_copying) // WARPGROUPS, action="increase")
             compute(block)
 
         def copying() -> None:
-            plgpu.set_max_registers(_COPY_REGISTERS, action="decrease")
+            plgpu.set_max_registers(for_copying, action="decrease")
             block.copy()
 
         lax.cond(block.warpgroup < WARPGROUPS, computing, copying)
@@ -332,7 +336,7 @@ def launch(
         kernel_name=f"jdrop_attention_{compute.__name__}",
         compiler_params=plgpu.CompilerParams(approx_math=approx_math),
     )(*arrays)
-    return out_tree.unflatten(results)
+    return jax.tree.unflatten(out_tree, results)
 
 
 def is_interpreted() -> bool:

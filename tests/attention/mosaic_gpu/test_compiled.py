@@ -34,8 +34,8 @@ def assert_fit(kernels, loops):
     assert set(kernels) == set(KERNELS)
     for name, kernel in kernels.items():
         assert (name, kernel.spilled_bytes, kernel.warnings) == (name, 0, [])
-        # With fewer, the computing warpgroups would wait for ever for their 240.
-        assert 3 * kernel.registers == 2 * 240 + 24
+        # With fewer, the computing warpgroups would wait for ever for their share.
+        assert kernel.registers == 168
         assert len(kernel.loops) >= loops
         assert all(loop["HGMMA"] for loop in kernel.loops)
 
@@ -88,7 +88,7 @@ def test_every_operation_that_a_score_fn_may_use_is_lowered():
         whole = jnp.sign(d) + d // 3 + d % 5 - jnp.minimum(abs(-d), batch) + jnp.maximum(bits, 0)
         y = jnp.tanh(x) * jax.nn.sigmoid(x) + jnp.exp(x) - 2.0 ** (-head.astype(x.dtype)) * x**3
         y += jnp.log(jnp.sqrt(jnp.square(x) + 1)) * jax.lax.rsqrt(abs(x)) / jnp.exp2(x)
-        y += jax.lax.clamp(-1.0, x, 1.0) + jnp.sign(x) + jax.nn.relu(x) + x % 2
+        y += jax.lax.clamp(-1.0, x, 1.0) + jnp.sign(x) + jax.nn.relu(x)
         is_seen = ((d >= 0) | (d < -9)) & ~(x.astype(d.dtype) == 3) ^ (d != 2) & (x <= 1)
         return jnp.where(is_seen, y + whole.astype(x.dtype) + (x > 0).astype(x.dtype), -jnp.inf)
 
@@ -124,15 +124,13 @@ def test_sharded_examples_and_heads_need_no_collective(kind):
     assert "bf16[2,256,4,64]" not in compiled.as_text()
 
 
-@pytest.mark.parametrize("shape", [(2,), (2, 2)], ids=["all manual", "partly Auto"])
-def test_under_shard_map_vmap_and_remat(shape):
-    devices = np.reshape(machine_code.h100s(np.prod(shape)), shape)
-    mesh = Mesh(devices, ("data", "model")[: len(shape)], axis_types=(AxisType.Auto,) * len(shape))
+def test_under_shard_map_vmap_and_remat():
+    mesh = Mesh(np.array(machine_code.h100s(2)), ("data",), axis_types=(AxisType.Auto,))
 
     def loss(x):
         return attention(x, x, x, implementation="mosaic_gpu").astype(np.float32).sum()
 
-    specs = {"in_specs": jax.P("data"), "out_specs": jax.P("data"), "axis_names": {"data"}}
+    specs = {"in_specs": jax.P("data"), "out_specs": jax.P("data")}
     split = jax.shard_map(jax.vmap(jax.grad(jax.checkpoint(loss))), mesh=mesh, **specs)
     x = jax.ShapeDtypeStruct((4, 1, 128, 2, 64), "bfloat16", sharding=NamedSharding(mesh, jax.P()))
     assert "mosaic_gpu" in jax.jit(split).lower(x).compile().as_text()

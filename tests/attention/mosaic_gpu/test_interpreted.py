@@ -96,11 +96,11 @@ class TestKernels(BackEndSuite):
     def test_enough_tiles_to_reuse_every_slot(self):
         self.assert_matches(self.operands(queries=600, keys=650, **ONE_HEAD), is_causal=True)
 
-    @pytest.mark.parametrize(("depth", "score_fn"), [(128, None), (64, soft_cap)])
-    def test_deep_values_in_float16(self, depth, score_fn):
+    @pytest.mark.parametrize(("depth", "options"), [(128, {}), (64, {"score_fn": soft_cap})])
+    def test_deep_values_in_float16(self, depth, options):
         self.dtype, self.tolerance = np.float16, 2e-3
         sizes = ONE_HEAD | {"heads": 2, "queries": 150, "keys": 140, "value_depth": 128}
-        self.assert_matches(self.operands(depth=depth, **sizes), score_fn=score_fn)
+        self.assert_matches(self.operands(depth=depth, **sizes), **options)
 
     @pytest.mark.parametrize("bias_shape", [(300, 270), (270,)])
     def test_several_slabs(self, patch, bias_shape):

@@ -60,7 +60,8 @@ def test_examples_and_grouped_heads_need_no_collective(shapes):
 def test_gradients_of_what_shards_share_are_summed(shapes):
     args = [*operands(batch=4, key_heads=1, queries=9, keys=11), normal(2, 9, 11)]
     specs = [("data", None, "model"), ("data",), ("data",), ()]
-    assert "all-reduce" in check(args, specs)
+    with jax.set_mesh(make_mesh(AxisType.Auto)):
+        assert "all-reduce" in check(args, specs)
     assert shapes[-1] == (1, 1, 9, 11)
 
 

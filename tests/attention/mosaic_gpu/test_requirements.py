@@ -3,8 +3,10 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.sharding import AxisType
 
 from jdrop._attention.mosaic_gpu import requirements
+from tests.support import make_mesh
 from tests.support.attention import attention, operands
 
 is_recent = pytest.mark.skipif(
@@ -33,6 +35,7 @@ def test_an_old_jax_is_refused(monkeypatch):
         ({"value_depth": 96}, "depth of value must be 64 or 128, got 96"),
         ({"score_fn": lambda x, *at: jnp.arctan(x)}, "uses atan"),
         ({"score_fn": lambda x, *at: jnp.abs(x) ** 1.5}, "uses pow"),
+        ({"score_fn": lambda x, *at: x % 2}, "uses rem that gives float32"),
         ({"score_fn": lambda x, *at: x.astype("float16").astype(x.dtype)}, "gives float16"),
     ],
 )
@@ -46,6 +49,13 @@ def test_a_call_is_declined_with_its_reason(options, reason):
 def test_another_device_is_refused():
     with pytest.raises(ValueError, match=r"needs a Hopper GPU.*this call is for cpu"):
         attend()
+
+
+@is_recent
+def test_a_partly_auto_mesh_is_declined():
+    mesh, specs = make_mesh(AxisType.Auto), {"in_specs": (), "out_specs": jax.P()}
+    with pytest.raises(ValueError, match=r"cannot run this call.*only \('model',\) are Auto"):
+        jax.eval_shape(jax.shard_map(attend, mesh=mesh, axis_names={"data"}, **specs))
 
 
 @is_recent
