@@ -18,15 +18,27 @@ def _power(x: Array, y: int) -> Array:
     return 1 / product if y < 0 else product
 
 
+def _convert(x: Array, new_dtype: np.dtype, **_: Any) -> Array:
+    """Mosaic cannot convert a tile to or from bools."""
+    if x.dtype == new_dtype:
+        return x
+    if x.dtype == bool:
+        return lax.select(x, jnp.ones_like(x, new_dtype), jnp.zeros_like(x, new_dtype))
+    return x != 0 if new_dtype == np.bool_ else lax.convert_element_type(x, new_dtype)
+
+
 _LOWERED = frozenset(
-    "abs add and clamp convert_element_type div eq exp exp2 ge gt le log "  # noqa: SIM905
-    "logistic lt max min mul ne neg not or rem rsqrt select_n shift_left shift_right_arithmetic "
-    "shift_right_logical sign sqrt square sub tanh xor one_minus_square".split()
+    "abs add and clamp div eq exp exp2 ge gt le log "  # noqa: SIM905
+    "logistic lt max min mul ne neg or rem rsqrt select_n shift_left shift_right_arithmetic "
+    "shift_right_logical sqrt square sub tanh xor one_minus_square".split()
 )
 _RESTATED: dict[str, Callable[..., Array]] = {
     "add_any": lax.add,
     "integer_pow": _power,
+    "convert_element_type": _convert,
     "copy": lambda x: x,
+    "not": lambda x: x ^ jnp.full_like(x, -1),
+    "sign": lambda x: _convert(x > 0, x.dtype) - _convert(x < 0, x.dtype),
     "stop_gradient": lambda x: x,
 }
 _DTYPES = (np.bool_, np.int32, np.float32)
@@ -73,6 +85,8 @@ def _apply(eqn: core.JaxprEqn, operands: list[Array]) -> Array:
         return lax.exp2(operands[1].astype(np.float32) * np.log2(np.float32(base.val)))
     shape = max((x.shape for x in operands), key=len)
     operands = [jnp.broadcast_to(x, shape) for x in operands]
+    if eqn.primitive.name in ("eq", "ne", "lt", "le", "gt", "ge") and operands[0].dtype == bool:
+        operands = [_convert(x, np.dtype(np.int32)) for x in operands]
     if restated := _RESTATED.get(eqn.primitive.name):
         return restated(*operands, **eqn.params)
     return eqn.primitive.bind(*operands, **eqn.params)

@@ -89,7 +89,7 @@ def test_every_operation_that_a_score_fn_may_use_is_lowered():
         y = jnp.tanh(x) * jax.nn.sigmoid(x) + jnp.exp(x) - 2.0 ** (-head.astype(x.dtype)) * x**3
         y += jnp.log(jnp.sqrt(jnp.square(x) + 1)) * jax.lax.rsqrt(abs(x)) / jnp.exp2(x)
         y += jax.lax.clamp(-1.0, x, 1.0) + jnp.sign(x) + jax.nn.relu(x)
-        is_seen = ((d >= 0) | (d < -9)) & ~(x.astype(d.dtype) == 3) ^ (d != 2) & (x <= 1)
+        is_seen = ((d >= 0) | (d < -9)) & ~(x.astype(d.dtype) == 3) ^ d.astype(bool) & (x <= 1)
         return jnp.where(is_seen, y + whole.astype(x.dtype) + (x > 0).astype(x.dtype), -jnp.inf)
 
     passes = functools.partial(both_passes, score_fn=score_fn)

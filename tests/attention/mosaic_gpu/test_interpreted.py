@@ -46,6 +46,8 @@ def patch(monkeypatch):
 
 
 def by_position(logits, batch, head, query, key):
+    logits += (key - query).astype(bool).astype(logits.dtype) / (1 + jnp.abs(logits))
+    logits += jnp.where(~(key > 150), jnp.sign(key - 120).astype(logits.dtype), 0)
     return logits + 2.0 ** -(batch + 2 * head).astype(logits.dtype) * jnp.float32(key - query)
 
 
