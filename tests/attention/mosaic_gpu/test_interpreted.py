@@ -67,6 +67,11 @@ class TestKernels(BackEndSuite):
     test_a_split_sequence_has_the_mask_of_one_device = None
     test_shard_map_gives_each_shard_its_mask_unless_it_is_broadcast = None
 
+    def test_under_vmap_remat_and_scan(self, monkeypatch):
+        if ON_CPU:  # `remat` refuses the interpreter's side effects. test_compiled.py has it.
+            monkeypatch.setattr(jax, "checkpoint", lambda function: function)
+        super().test_under_vmap_remat_and_scan()
+
     def test_inside_shard_map(self):
         mesh = jax.make_mesh((1,), ("data",), devices=jax.devices()[:1])
         args, options = self.operands(**ONE_HEAD), {"is_causal": True, "broadcast_dropout": True}
