@@ -44,7 +44,7 @@ def test_a_copy_outside_the_checkout_learns_the_users_text(tmp_path):
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_kinds_are_one_causal_model_that_differs_only_in_training():
+def test_the_kinds_are_one_causal_model_that_differs_only_in_training(standard_promotion):
     tokens = np.array([[1, 2, 3, 4, 5, 6], [1, 2, 3, 0, 0, 0]])
 
     @jax.jit(static_argnums=0)
