@@ -8,6 +8,7 @@ nav:
   - flax.md
   - variants.md
   - attention.md
+  - gpu.md
   - softmax.md
   - recurrent.md
   - uncertainty.md

@@ -106,10 +106,10 @@ def plain_kernels(depth, rate):
 
 
 def beside_flax(shape):
-    """The `Cost` of `attention_fn` with the kernels and of Flax's, both with a shared mask."""
-    from flax import nnx
+    """The `Cost` of `attention_fn` by default, with the kernels, and of Flax's. All share a mask."""
+    from flax import linen
 
-    import jdrop.nnx
+    import jdrop.linen
 
     def cost(attention_fn):
         def passes(key, operands, cotangent):
@@ -120,8 +120,8 @@ def beside_flax(shape):
         x = jax.ShapeDtypeStruct(shape, "bfloat16")
         return traffic.measure(passes, jax.random.key(0), [x, x, x], x)
 
-    ours = functools.partial(jdrop.nnx.attention_fn, implementation="mosaic_gpu")
-    return cost(ours), cost(nnx.dot_product_attention)
+    kernels = functools.partial(jdrop.linen.attention_fn, implementation="mosaic_gpu")
+    return cost(jdrop.linen.attention_fn), cost(kernels), cost(linen.dot_product_attention)
 
 
 def main():
@@ -135,11 +135,29 @@ def main():
             before, after = (kernels[name].loops[0].total() for kernels in (plain, dropping))
             spilled = plain[name].spilled_bytes + dropping[name].spilled_bytes
             row(depth, name, before, after, f"{after / before - 1:.0%}", spilled)
-    table("Both passes, compiled for an H100, jdrop / Flax", "B x T x H x D", "GB", "temporary MB")
+    table(
+        "Both passes, compiled for an H100. jdrop's figures are shares of Flax's",
+        *(
+            "B x T x H x D",
+            "Flax's GB",
+            "default",
+            "kernel",
+            "Flax's temporary MB",
+            "default",
+            "kernel",
+        ),
+    )
     for shape in SHAPES:
-        ours, flaxs = beside_flax(shape)
-        moved = f"{ours.traffic / 1e9:.2f} / {flaxs.traffic / 1e9:.2f}"
-        row(dims(shape), moved, f"{ours.temporaries / 1e6:.0f} / {flaxs.temporaries / 1e6:.0f}")
+        *ours, flaxs = beside_flax(shape)
+        moved = [f"{cost.traffic / flaxs.traffic:.2f}" for cost in ours]
+        held = [f"{cost.temporaries / flaxs.temporaries:.2f}" for cost in ours]
+        row(
+            dims(shape),
+            f"{flaxs.traffic / 1e9:.2f}",
+            *moved,
+            f"{flaxs.temporaries / 1e6:.0f}",
+            *held,
+        )
 
 
 if __name__ == "__main__":

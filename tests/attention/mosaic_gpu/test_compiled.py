@@ -103,13 +103,18 @@ def test_memory_is_linear():
 
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize(
-    ("shape", "share_of_traffic", "share_of_temporaries"),
-    [((64, 128, 12, 64), 0.7, 0.6), ((16, 512, 8, 128), 0.5, 0.5), ((4, 3072, 8, 128), 0.1, 0.1)],
+    ("shape", "limits"),
+    [
+        ((64, 128, 12, 64), [(1.25, 1.25), (0.7, 0.6)]),
+        ((16, 512, 8, 128), [(1.25, 1.25), (0.5, 0.5)]),
+        ((4, 3072, 8, 128), [(1.6, 0.2), (0.1, 0.1)]),
+    ],
 )
-def test_a_share_of_flaxs_bytes(shape, share_of_traffic, share_of_temporaries):
-    ours, flaxs = machine_code.beside_flax(shape)
-    assert ours.traffic <= share_of_traffic * flaxs.traffic
-    assert ours.temporaries <= share_of_temporaries * flaxs.temporaries
+def test_the_default_and_the_kernels_take_a_share_of_flaxs_bytes(shape, limits):
+    *ours, flaxs = machine_code.beside_flax(shape)
+    for cost, (share_of_traffic, share_of_temporaries) in zip(ours, limits, strict=True):
+        assert cost.traffic <= share_of_traffic * flaxs.traffic
+        assert cost.temporaries <= share_of_temporaries * flaxs.temporaries
 
 
 @mesh_kinds
