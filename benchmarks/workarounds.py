@@ -92,6 +92,10 @@ def attention(key, x):
     return jdrop.dot_product_attention(x, x / 2, x / 4, dropout_key=key, dropout_rate=RATE)
 
 
+def masked_attention(key, x):
+    return jdrop.dot_product_attention(x, x, x, mask=x[0, :, 0, :1] < x[0, None, :, 0, 1])
+
+
 def plain_sum(x, on_cpu):
     return x.sum(-1, keepdims=True)
 
@@ -140,6 +144,7 @@ WORKAROUNDS = [
     ),
     Workaround("products.should_swap", lambda *_: False, attention, (64, 32, 4, 32)),
     Workaround("jdrop._attention.xla.passes.sum_last_axis", plain_sum, attention, (64, 32, 4, 32)),
+    Workaround("any_in_own_step", jnp.any, masked_attention, (1, 2048, 1, 16)),
     Workaround("lowest_indices", argsort, output_of(jdrop.token_dropout), (64, 197, 8)),
     Workaround("join_rows_on_cpu", usual, through_bytes, (7, 40, 1001)),
     Workaround("words_from_bytes_once", same, through_bytes, (8, 64, 768)),

@@ -64,6 +64,9 @@ def weights_source(
     """The source of the weights' mask. A broadcast one is by default the same on all shards."""
     split = () if checks.static_flag(broadcast_dropout, "broadcast_dropout") else data
     checked = checks.key(key, key_name)
+    if isinstance(switch.rate, Array):
+        # Computed again in each pass, a traced rate could round differently there.
+        switch = switch._replace(rate=_xla.compute_floats_once(switch.rate))
     return mask_source(checked, split, switch, axis_name, shared=False, key_name=key_name)
 
 
@@ -76,9 +79,7 @@ def _dropout(source: MaskSource, shape: tuple[int, ...], dtype: DTypeLike) -> Dr
     rate = source.active_rate
     # A static rate of 1 needs no key, because every key drops everything.
     key = jnp.zeros(2, np.uint32) if source.key is None else claim_key(source.key, rate, shape)
-    # Computed again in each pass, a traced rate could round differently there.
-    shared_rate = _xla.compute_floats_once(lax.stop_gradient(jnp.float32(rate)))
-    return Dropout(key, shared_rate, kept_scale(rate, dtype), shape)
+    return Dropout(key, lax.stop_gradient(jnp.float32(rate)), kept_scale(rate, dtype), shape)
 
 
 def _back_end(settings: Settings) -> BackEnd:

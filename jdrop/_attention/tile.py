@@ -91,8 +91,7 @@ class Tile(NamedTuple):
 
 
 def repeat(count: int, step: Callable[[T, Array], T], state: T) -> T:
-    """Folds `step` over `range(count)`. It is a scan, because a while loop has no gradient."""
+    """Folds `step` over `range(count)`. A static count makes it differentiable."""
     if count == 1:
         return step(state, jnp.int32(0))
-    numbers = jnp.arange(count, dtype=np.int32)
-    return lax.scan(lambda state, number: (step(state, number), None), state, numbers)[0]
+    return lax.fori_loop(np.int32(0), np.int32(count), lambda i, state: step(state, i), state)

@@ -12,7 +12,7 @@ from jdrop._xla.noise import (
     redraw_on_accelerators,
     share_blocks_on_cpu,
 )
-from jdrop._xla.reductions import reduce
+from jdrop._xla.reductions import any_in_own_step, reduce
 from jdrop._xla.repacking import join_rows_on_cpu, words_from_bytes_once
 from jdrop._xla.sorting import lowest_indices
 from jdrop._xla.unpacking import unpack_beside
@@ -22,6 +22,7 @@ from jdrop._xla.words import (
 )
 
 __all__ = [
+    "any_in_own_step",
     "compute_floats_once",
     "compute_once",
     "in_own_kernel",

@@ -6,7 +6,7 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jdrop._xla.barriers import compute_floats_once
 from jdrop._xla.lone_cpu import on_lone_cpu
@@ -40,3 +40,12 @@ def reduce(kind: Literal["sum", "max"], x: Array, axis: int) -> Array:
     if jax.__version_info__ >= (0, 11) or jax.export.is_symbolic_dim(inner) or inner < _STREAMS:
         return usual()
     return on_lone_cpu(x.size, lambda: compute_floats_once(combine_slices(x)), usual)
+
+
+def any_in_own_step(x: Array, axis: int) -> Array:
+    """`x.any(axis)`, for a result that will be reduced again.
+
+    XLA (JAX 0.10 to 0.12) would merge the two into one long reduction, which a CPU does not
+    vectorise.
+    """
+    return lax.optimization_barrier(x.any(axis))

@@ -10,6 +10,7 @@ from jax import lax
 
 from jdrop._attention.xla import tile_sizes
 from jdrop._attention.xla.grid import Grid
+from jdrop._attention.xla.weights import Weights
 from tests.support import allow_promotion, lower_for_accelerators, normal
 from tests.support.attention import (
     assert_all_close,
@@ -139,34 +140,46 @@ def test_lowers_for_accelerators():
 IDS = np.arange(128)[None] // 32
 
 
+@pytest.fixture
+def visited(monkeypatch):
+    """A list that gains an entry whenever a running program works on a tile of 32 by 32."""
+    starts, original = [], Weights.keep
+
+    def keep(weights, tile):
+        jax.debug.callback(starts.append, tile.start)
+        return original(weights, tile)
+
+    monkeypatch.setattr(Weights, "keep", keep)
+    monkeypatch.setattr(tile_sizes, "for_cpu", lambda call: Grid.of(call, (1, 1, 32, 32), True))
+    jax.clear_caches()
+    yield starts
+    jax.clear_caches()
+
+
 @pytest.mark.parametrize(
-    ("options", "tiles", "steps"),
+    ("options", "tiles"),
     [
-        ({}, 16, 16),
-        ({"is_causal": True}, 10, 16),
-        ({"mask": np.tri(128, dtype=bool)}, 10, 16),
-        ({"segment_ids": IDS}, 4, 16),
-        ({"key_value_seq_lengths": [40], "query_seq_lengths": [90]}, 6, 16),
-        ({"local_window_size": (31, 0)}, 7, 12),
+        ({}, 16),
+        ({"is_causal": True}, 10),
+        ({"mask": np.tri(128, dtype=bool)}, 10),
+        ({"segment_ids": IDS}, 4),
+        ({"key_value_seq_lengths": [40], "query_seq_lengths": [90]}, 6),
+        ({"local_window_size": (31, 0)}, 7),
     ],
     ids=["plain", "causal", "mask", "segments", "lengths", "window"],
 )
-def test_hidden_tiles_are_skipped_in_both_passes(options, tiles, steps, monkeypatch):
-    seen, original = [], Grid.unless_hidden
-
-    def counting(grid, tile, work, instead):
-        def noted(name, function):
-            return lambda: (
-                jax.debug.callback(lambda _: seen.append(name), tile.start),
-                function(),
-            )[1]
-
-        return original(grid, tile, noted("worked", work), noted("skipped", instead))
-
-    monkeypatch.setattr(Grid, "unless_hidden", counting)
-    monkeypatch.setattr(tile_sizes, "for_cpu", lambda call: Grid.of(call, (1, 1, 32, 32), True))
-    jax.clear_caches()
+def test_hidden_tiles_are_skipped_in_both_passes(options, tiles, visited):
     jax.block_until_ready(with_gradients(attention, **options)(*operands(1, 128, 128, 1, 1)))
     jax.effects_barrier()
-    jax.clear_caches()
-    assert (seen.count("worked"), len(seen)) == (2 * tiles, 2 * steps)
+    assert len(visited) == 2 * tiles
+
+
+def test_under_vmap_tiles_that_every_example_hides_are_skipped(visited):
+    args, lengths = operands(1, 128, 128, 1, 1), np.int32([[20], [50]])
+
+    def run(attend):
+        return jax.vmap(lambda n: with_gradients(attend, key_value_seq_lengths=n)(*args))(lengths)
+
+    assert_all_close(run(attention), run(dense))
+    jax.effects_barrier()
+    assert len(visited) == 2 * 8

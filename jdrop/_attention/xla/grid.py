@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
+from jdrop import _xla
 from jdrop._attention.back_end import Call, Origin, Shape
 from jdrop._attention.score_fn import Positions
 from jdrop._attention.spec import Range, Spec, Visibility
@@ -29,6 +31,8 @@ class Grid(NamedTuple):
     size: dict[str, int]
     """Of a tile."""
     on_cpu: bool
+    by_band: Visibility
+    """The call's visibility, whose mask has one row for each band: the keys that any there sees."""
 
     @classmethod
     def of(cls, call: Call, tile: Shape, on_cpu: bool) -> "Grid":
@@ -36,7 +40,7 @@ class Grid(NamedTuple):
         length, size = (dict(zip(WEIGHTS, shape, strict=True)) for shape in (call.shape, tile))
         length["k"] = call.key.shape[2]
         size["k"] = length["k"] * size["h"] // length["h"]
-        grid, scoring = cls(call, length, size, on_cpu), call.spec.scoring
+        grid, scoring = cls(call, length, size, on_cpu, Visibility()), call.spec.scoring
         padded = dataclasses.replace(
             call,
             query=grid.pad(call.query, QUERIES),
@@ -47,7 +51,12 @@ class Grid(NamedTuple):
                 dataclasses.replace(scoring, bias=jax.tree.map(grid.pad, scoring.bias)),
             ),
         )
-        return grid._replace(call=padded)
+        seen = padded.spec.visibility
+        if seen.mask is not None and seen.mask.shape[2] != 1:
+            *others, _, keys = seen.mask.shape
+            bands = seen.mask.reshape(*others, grid.count("t"), size["t"], keys)
+            seen = dataclasses.replace(seen, mask=_xla.any_in_own_step(bands, 3))
+        return grid._replace(call=padded, by_band=seen)
 
     def count(self, axis: str) -> int:  # type: ignore[override]
         """How many tiles lie along an axis."""
@@ -115,7 +124,7 @@ class Grid(NamedTuple):
         return repeat(math.prod(counts.values()), at, state)
 
     def over_keys(self, rows: Tile, step: Callable[[T, Tile], T], state: T) -> T:
-        """Folds `step` over a band's tiles. With a static window, only over those near it."""
+        """Folds `step` over a band's visible tiles. A static window also shortens the loop."""
         count, width = self.count("s"), self.size["s"]
         if count == 1:
             return step(state, rows)
@@ -130,22 +139,40 @@ class Grid(NamedTuple):
             first = jnp.clip(leftmost.reshape(()) // width, 0, count - steps)
 
         def at(state: T, number: Array) -> T:
-            return step(state, Tile({**rows.start, "s": (first + number) * width}, self.size))
+            tile = Tile({**rows.start, "s": (first + number) * width}, self.size)
+            return self._unless_hidden(tile, step, state)
 
         return repeat(steps, at, state)
 
     def _visibility_here(self, tile: Tile) -> Visibility:
         """As much of a tile's visibility as every device can read without asking the others."""
-        seen = self.call.spec.visibility
-        if meshes.may_be_sharded(*jax.tree.leaves(self.call)):
+        seen = self.by_band
+        if meshes.may_be_sharded(self.call):
             if seen.offset is not None and seen.offset.size != 1:
                 seen = dataclasses.replace(seen, left=None, right=None)
             seen = jax.tree.map(lambda x: x if x.shape[:2] == (1, 1) else None, seen)
-        return jax.tree.map(tile.read, seen)
+        band = Tile({**tile.start, "t": tile.start.get("t", 0) // self.size["t"]}, {**self.size, "t": 1})
+        part = jax.tree.map(tile.read, dataclasses.replace(seen, mask=None))
+        return dataclasses.replace(part, mask=jax.tree.map(band.read, seen.mask))
 
-    def unless_hidden(self, tile: Tile, work: Callable[[], T], instead: Callable[[], T]) -> T:
-        """`work()`, or `instead()` if no query in the tile sees any of its keys."""
-        if self.count("s") == 1:
-            return work()
+    def _unless_hidden(self, tile: Tile, step: Callable[[T, Tile], T], state: T) -> T:
+        """`step(state, tile)`, or `state` if no query in the tile sees any of its keys."""
         may_see = self._visibility_here(tile).may_see(self.ends(tile, "t"), self.ends(tile, "s"))
-        return work() if may_see is None else lax.cond(may_see.any(), work, instead)
+        if may_see is None:
+            return step(state, tile)
+        is_needed = _for_any_mapped(may_see.any(), meshes.may_be_sharded(self.call))
+        return lax.cond(is_needed, lambda state: step(state, tile), lambda state: state, state)
+
+
+def _for_any_mapped(is_needed: Array, may_be_sharded: bool) -> Array:
+    """`is_needed`, as one answer for all of a `vmap`, which would otherwise run both branches."""
+
+    @custom_vmap
+    def shared(is_needed: Array) -> Array:
+        return is_needed
+
+    @shared.def_vmap
+    def _(size: int, is_mapped: list[bool], each: Array) -> tuple[Array, bool]:
+        return (meshes.vary_like(jnp.ones((), bool), each) if may_be_sharded else shared(each.any())), False
+
+    return shared(is_needed)

@@ -48,11 +48,8 @@ def forward(grid: Grid) -> Result:
                 out += so_far.out * beside_outputs(shrink)
             return Result(out, largest, total)
 
-        def step(so_far: Result, tile: Tile) -> Result:
-            return grid.unless_hidden(tile, lambda: add_tile(so_far, tile), lambda: so_far)
-
         start = dataclasses.replace(call, query=query).empty_result()
-        out, largest, total = grid.over_keys(rows, step, start)
+        out, largest, total = grid.over_keys(rows, add_tile, start)
         if not weights.normalises_first:
             out *= beside_outputs(weights.kept_scale * _reciprocal(total))
         if call.spec.may_hide:  # A weight of 0 does not clear a NaN among the values.
@@ -115,15 +112,8 @@ def backward(grid: Grid, result: Result, cotangents: Cotangents, wanted: Scoring
                 _only(wanted, dataclasses.replace(d_scoring, scale=d_scale)),
             )
 
-        def nothing(tile: Tile) -> Gradients:
-            key, value = tile.read(call.key, KEYS), tile.read(call.value, KEYS)
-            part = dataclasses.replace(call, query=query, key=key, value=value)
-            return part.zero_gradients(tile.read_scoring(wanted))
-
         def step(sums: Gradients, tile: Tile) -> Gradients:
-            part = grid.unless_hidden(
-                tile, lambda: _widened(of_tile(tile), call), lambda: nothing(tile)
-            )
+            part = of_tile(tile)
             put = tile.add if grid.count("t") > 1 else tile.write
             return Gradients(
                 sums.query + part.query,
@@ -143,7 +133,3 @@ def backward(grid: Grid, result: Result, cotangents: Cotangents, wanted: Scoring
         grid.crop(value, KEYS),
         dataclasses.replace(scoring, bias=jax.tree.map(grid.crop, scoring.bias)),
     )
-
-
-def _widened(gradients: Gradients, call: Call) -> Gradients:
-    return jax.tree.map(lambda x: x.astype(call.spec.scoring.scale.dtype), gradients)

@@ -89,7 +89,7 @@ def for_cpu(call: Call) -> Grid:
     # A sixteenth keeps the memory far below the dense formula's, even for one head.
     area = min(most, max(size // 16, USUAL_SIDE**2 // call.sequence_shards)) // group
     height, width = _sides(call, area, _skipping_side(call, LEAST_SIDE, USUAL_SIDE))
-    if size > most and not meshes.may_be_sharded(*jax.tree.leaves(call)):
+    if size > most and not meshes.may_be_sharded(call):
         room = most // (group * height * width + 3 * depth * (group * height + width))
         key_heads = _divisor(key_heads, room, _unit(call, -3))
         batch = _divisor(batch, room // key_heads, _unit(call, -4))

@@ -59,7 +59,7 @@ class Weights:
         if is_square and self.call.spec.visibility.is_only_causal:
             return None
         keys = self.grid.first(whole, "s") + self.grid.indices(whole, "s")
-        in_use = self.call.spec.visibility.keys_in_use(self.grid.ends(whole, "t"), keys)
+        in_use = self.grid.by_band.keys_in_use(self.grid.ends(whole, "t"), keys)
         if in_use is None:
             return None
         batch, heads, _, slots = in_use.shape
