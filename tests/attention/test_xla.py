@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jdrop._attention.xla import tile_sizes
+from jdrop._attention.xla import keep, tile_sizes
 from jdrop._attention.xla.grid import Grid
 from jdrop._attention.xla.weights import Weights
-from tests.support import allow_promotion, lower_for_accelerators, normal
+from tests.support import allow_promotion, lower_for_accelerators, make_mesh, normal, place
 from tests.support.attention import (
     assert_all_close,
     attention,
@@ -45,6 +45,18 @@ def assert_matches_dense(args, forward_mode=False, **options):
 def error(have, exact):
     """Relative, in the root mean square."""
     return np.linalg.norm(np.float32(have) - exact) / np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("bits", [0, 1000], ids=["by tile", "whole"])
+@pytest.mark.parametrize("queries", [72, 288], ids=["packed along keys", "words cut by shards"])
+def test_a_mask_is_the_same_drawn_whole_or_by_tile(bits, queries, monkeypatch):
+    monkeypatch.setattr(keep, "BITS_BESIDE_A_QUERY", bits)
+    jax.clear_caches()
+    query, key, value = operands(queries=queries, keys=40)
+    with jax.set_mesh(mesh := make_mesh()):
+        got = with_gradients(attention)(place(query, mesh, None, "model"), key, value)
+    jax.clear_caches()
+    assert_all_close(got, with_gradients(dense)(query, key, value))
 
 
 def test_values_of_another_depth():
@@ -145,11 +157,11 @@ def visited(monkeypatch):
     """A list that gains an entry whenever a running program works on a tile of 32 by 32."""
     starts, original = [], Weights.keep
 
-    def keep(weights, tile):
+    def noting(weights, tile):
         jax.debug.callback(starts.append, tile.start)
         return original(weights, tile)
 
-    monkeypatch.setattr(Weights, "keep", keep)
+    monkeypatch.setattr(Weights, "keep", noting)
     monkeypatch.setattr(tile_sizes, "for_cpu", lambda call: Grid.of(call, (1, 1, 32, 32), True))
     jax.clear_caches()
     yield starts

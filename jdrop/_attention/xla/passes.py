@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jdrop._attention.back_end import Call, Cotangents, Gradients, Result
+from jdrop._attention.back_end import Cotangents, Gradients, Result
 from jdrop._attention.differentiable import beside_outputs
 from jdrop._attention.spec import Scoring
 from jdrop._attention.tile import KEYS, QUERIES, RESULT_LAYOUTS, WEIGHTS, Tile

@@ -5,37 +5,13 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jdrop import _xla
-from jdrop._attention.back_end import Shape
 from jdrop._attention.spec import Scoring, all_of
 from jdrop._attention.tile import KEYS, QUERIES, WEIGHTS, Tile
 from jdrop._attention.xla.grid import Grid
-from jdrop._packed import from_words
-from jdrop._stream.decision import mask_words
-from jdrop._stream.packing import WORD, packed_axis, word_grid
+from jdrop._attention.xla.keep import Keep
 from jdrop._xla.products import contract
-
-
-@jax.jit(static_argnames=("shape", "sizes", "aligned"))
-def draw_box(
-    key: Array, rate: Array, starts: list[Array], shape: Shape, sizes: Shape, aligned: bool
-) -> Array:
-    """A box of the mask of `shape`, as bools. Unless `aligned`, it may start inside a word."""
-    axis = packed_axis(shape)
-    first_words, covered = list(starts), list(sizes)
-    first_words[axis] = starts[axis] // WORD
-    covered[axis] += 0 if aligned else WORD
-
-    def words(drawn: Shape) -> Array:
-        return mask_words(key, rate, shape, axis, list(zip(first_words, drawn, strict=True)))
-
-    packed = _xla.words_in_own_kernel(words, word_grid(covered, axis), axis)
-    keep = from_words(packed, covered, axis).unpack()
-    return (
-        keep if aligned else lax.dynamic_slice_in_dim(keep, starts[axis] % WORD, sizes[axis], axis)
-    )
 
 
 class Weights:
@@ -50,6 +26,7 @@ class Weights:
         self.kept_scale = 1 if self.call.dropout is None else self.call.dropout.kept_scale
         # The two passes then make the same weights, which an accelerator computes only once.
         self.normalises_first = grid.count("t") == grid.count("s") == 1 and not grid.on_cpu
+        self._keep = None if self.call.dropout is None else Keep(grid, self.call.dropout)
         self.keys_in_use = self._keys_in_use()
 
     def _keys_in_use(self) -> Array | None:
@@ -105,14 +82,7 @@ class Weights:
 
     def keep(self, tile: Tile) -> Array | None:
         """A tile's dropout mask."""
-        if (dropout := self.call.dropout) is None:
-            return None
-        whole = dict(zip(WEIGHTS, dropout.shape, strict=True))
-        starts = [jnp.int32(0 if whole[a] == 1 else self.grid.first(tile, a)) for a in WEIGHTS]
-        sizes = tuple(1 if whole[axis] == 1 else self.grid.size[axis] for axis in WEIGHTS)
-        packed = WEIGHTS[packed_axis(dropout.shape)]
-        aligned = whole[packed] <= (own := self.grid.length[packed]) or own % WORD == 0
-        return draw_box(dropout.key, dropout.rate, starts, dropout.shape, sizes, aligned)
+        return None if self._keep is None else self._keep(tile)
 
 
 def only_kept(keep: Array | None, x: Array) -> Array:
