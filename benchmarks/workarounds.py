@@ -24,7 +24,7 @@ from jdrop.compat import ascend
 
 class Workaround(NamedTuple):
     target: str
-    """The name by which its callers reach it: in full, or under `jdrop._xla`."""
+    """The name under `jdrop._xla` by which its callers reach it."""
     plain: Callable
     """What would stand in its place."""
     function: Callable
@@ -41,10 +41,9 @@ class Workaround(NamedTuple):
 
     @contextlib.contextmanager
     def removed(self):
-        path = self.target if self.target.startswith("jdrop.") else f"jdrop._xla.{self.target}"
         jax.clear_caches()
         try:
-            with mock.patch(path, self.plain):
+            with mock.patch(f"jdrop._xla.{self.target}", self.plain):
                 yield
         finally:
             jax.clear_caches()
@@ -69,9 +68,9 @@ dropout = output_of(jdrop.dropout)
 gaussian = output_of(jdrop.gaussian_dropout)
 
 
-def eight_layers(key, x):
-    for layer in range(8):
-        x = dropout(jax.random.fold_in(key, layer), jnp.tanh(x))
+def many_layers(key, x):
+    for layer_key in jax.random.split(key, 16):
+        x = dropout(layer_key, jnp.tanh(x))
     return x
 
 
@@ -92,12 +91,13 @@ def attention(key, x):
     return jdrop.dot_product_attention(x, x / 2, x / 4, dropout_key=key, dropout_rate=RATE)
 
 
+def einsum(left, right, layouts, key_heads, precision, dtype):
+    formula = "{},{}->{}".format(*layouts).replace("k", "h")
+    return jnp.einsum(formula, left, right, precision=precision, preferred_element_type=dtype)
+
+
 def masked_attention(key, x):
     return jdrop.dot_product_attention(x, x, x, mask=x[0, :, 0, :1] < x[0, None, :, 0, 1])
-
-
-def plain_sum(x, on_cpu):
-    return x.sum(-1, keepdims=True)
 
 
 def same(x):
@@ -128,28 +128,26 @@ WORKAROUNDS = [
     Workaround("words_in_own_kernel", lambda words, grid, _: words(grid), dropout, (8, 64, 768)),
     Workaround("barriers.divide_by_one", lax.optimization_barrier, dropout, (8, 64, 768)),
     # It saves compiling, not running.
-    Workaround("key_in_own_kernel", same, eight_layers, (64, 768)),
+    Workaround("key_in_own_kernel", same, many_layers, (64, 768)),
     Workaround("words.compute_along_longest", untransposed, dropout, (4000, 96)),
-    Workaround("words.lengthen_lone_row", usual, dropout, (900_001,)),
+    Workaround("words.lengthen_lone_row", usual, dropout, (640_032,)),
     Workaround("unpack_beside", unpack, dropout, (900_001, 1)),
     Workaround("unpack_beside", unpack, dropout, (60, 90, 7, 7), "bfloat16"),
     Workaround(
         "unpack_beside", unpack, output_of(jdrop.dropout, broadcast_dims=[1]), (40, 700, 10)
     ),
     Workaround("share_blocks_on_cpu", usual, gaussian, (256, 768)),
-    Workaround("noise_in_own_kernel", same, gaussian, (256, 768)),
     Workaround("redraw_on_accelerators", lambda f, x: f(x), gaussian, (256, 768), platform="cuda"),
     Workaround(
         "index_in_each_thread", lambda index, _: index, gaussian, (256, 768), platform="cuda"
     ),
-    Workaround("products.should_swap", lambda *_: False, attention, (64, 32, 4, 32)),
-    Workaround("jdrop._attention.xla.passes.sum_last_axis", plain_sum, attention, (64, 32, 4, 32)),
+    Workaround("contract", einsum, attention, (1, 1024, 2, 32)),
     Workaround("any_in_own_step", jnp.any, masked_attention, (1, 2048, 1, 16)),
     Workaround("lowest_indices", argsort, output_of(jdrop.token_dropout), (64, 197, 8)),
     Workaround("join_rows_on_cpu", usual, through_bytes, (7, 40, 1001)),
-    Workaround("words_from_bytes_once", same, through_bytes, (8, 64, 768)),
+    Workaround("words_from_bytes_once", same, through_bytes, (7, 140, 1001)),
     Workaround(
-        "reduce", reduce, softmax_loss, (4, 19, 64, 64), applies=jax.__version_info__ < (0, 11)
+        "reduce", reduce, softmax_loss, (8, 21, 128, 128), applies=jax.__version_info__ < (0, 11)
     ),
     Workaround("softmax.look_up_labels", usual, softmax_loss, (256, 1000)),
     Workaround("softmax.scatter_on_cpu", usual, softmax_loss, (256, 1000)),

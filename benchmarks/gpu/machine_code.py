@@ -106,7 +106,7 @@ def plain_kernels(depth, rate):
 
 
 def beside_flax(shape):
-    """The `Cost` of `attention_fn` by default, with the kernels, and of Flax's. All share a mask."""
+    """The `Cost` of `attention_fn` by default, with the kernels, and of Flax's."""
     from flax import linen
 
     import jdrop.linen

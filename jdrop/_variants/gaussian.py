@@ -23,7 +23,7 @@ from jdrop._variants.element_words import element_words
 def _normal(words: Array) -> Array:
     # Odd multiples of 2**-24: exact in float32, symmetric, and never 1, where erf_inv is infinite.
     odd = (lax.bitcast_convert_type(words, np.int32) >> 7) | 1
-    return _xla.noise_in_own_kernel(math.sqrt(2) * lax.erf_inv(odd.astype(np.float32) * 2.0**-24))
+    return math.sqrt(2) * lax.erf_inv(odd.astype(np.float32) * 2.0**-24)
 
 
 @jax.jit(static_argnames="shared")

@@ -8,10 +8,10 @@ from jdrop._xla.barriers import compute_floats_once, compute_once, in_own_kernel
 from jdrop._xla.lone_cpu import on_lone_cpu
 from jdrop._xla.noise import (
     index_in_each_thread,
-    noise_in_own_kernel,
     redraw_on_accelerators,
     share_blocks_on_cpu,
 )
+from jdrop._xla.products import contract
 from jdrop._xla.reductions import any_in_own_step, reduce
 from jdrop._xla.repacking import join_rows_on_cpu, words_from_bytes_once
 from jdrop._xla.sorting import lowest_indices
@@ -25,12 +25,12 @@ __all__ = [
     "any_in_own_step",
     "compute_floats_once",
     "compute_once",
+    "contract",
     "in_own_kernel",
     "index_in_each_thread",
     "join_rows_on_cpu",
     "key_in_own_kernel",
     "lowest_indices",
-    "noise_in_own_kernel",
     "on_lone_cpu",
     "redraw_on_accelerators",
     "reduce",

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jdrop._core import meshes
 from jdrop._stream.cipher import pick_word, random_words
-from jdrop._xla.barriers import compute_floats_once, in_own_kernel
+from jdrop._xla.barriers import in_own_kernel
 from jdrop._xla.lone_cpu import on_lone_cpu
 from jdrop._xla.words import WORD_COST
 
@@ -59,15 +59,6 @@ def index_in_each_thread(index: Array, row: ArrayLike) -> Array:
     LLVM then could not see that a thread's four elements share one cipher block.
     """
     return lax.sub(lax.add(index, row), row)
-
-
-def noise_in_own_kernel(noise: Array) -> Array:
-    """Gives normal `noise`.
-
-    If it has several consumers, XLA's CPU back end (JAX 0.10 to 0.12) splits `erf_inv`
-    into six passes over memory.
-    """
-    return on_lone_cpu(WORD_COST * noise.size, lambda: compute_floats_once(noise), lambda: noise)
 
 
 def redraw_on_accelerators(multiply: Callable[[Array], Result], x: Array) -> Result:

@@ -2,20 +2,14 @@
 
 import math
 
-import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 _BATCH = "bk"
 
 
-def should_swap(first: str, second: str, result: str, size: dict[str, int]) -> bool:
-    """Whether a product moves less memory with its operands swapped.
-
-    XLA (JAX 0.10 to 0.12) transposes any array whose last axis is not the one that its matrix
-    product wants last, and it never swaps the operands itself.
-    """
+def _should_swap(first: str, second: str, result: str, size: dict[str, int]) -> bool:
+    """Whether a product moves less memory with its operands swapped."""
 
     def transposed(left: str, right: str) -> int:
         moves = {left: left[-1] in result, right: right[-1] not in result}
@@ -33,7 +27,11 @@ def contract(
     precision: lax.PrecisionLike,
     dtype: DTypeLike,
 ) -> Array:
-    """An einsum over each example (b) and key head (k), whose query heads (h) share that head."""
+    """An einsum over each example (b) and key head (k), whose query heads (h) share that head.
+
+    XLA (JAX 0.10 to 0.12) transposes any array whose last axis is not the one that its matrix
+    product wants last, and `jnp.einsum` orders the operands with no thought for that.
+    """
 
     def grouped(x: Array, layout: str) -> Array:
         if (axis := layout.find("h")) < 0:
@@ -45,7 +43,7 @@ def contract(
     first, second, result = (layout.replace("h", "kg") for layout in layouts)
     size = dict(zip(first + second, left.shape + right.shape, strict=True))
     known = {axis: length if isinstance(length, int) else 1 for axis, length in size.items()}
-    if should_swap(first, second, result, known):
+    if _should_swap(first, second, result, known):
         left, right, first, second = right, left, second, first
     contracting, batch = (
         ([first.index(axis) for axis in axes], [second.index(axis) for axis in axes])
@@ -56,17 +54,3 @@ def contract(
     size["h"] = key_heads * size["g"]
     out = out.transpose([order.index(axis) for axis in result])
     return out.reshape([size[axis] for axis in layouts[2]])
-
-
-def sum_last_axis(x: Array, on_cpu: bool) -> Array:
-    """`x.sum(-1, keepdims=True)`. JAX 0.10's CPU reductions are slow on rows as short as a head."""
-    if not on_cpu:
-        return x.sum(-1, keepdims=True)
-    return jnp.dot(x, jnp.ones(x.shape[-1], x.dtype), precision="highest")[..., None]
-
-
-def as_multiplied(x: Array, precision: lax.PrecisionLike, on_cpu: bool) -> Array:
-    """`x` as a matrix product reads it. An accelerator's rounds float32, by rules of its own."""
-    if x.dtype != np.float32 or (on_cpu and precision is None):
-        return x
-    return jnp.dot(x, jnp.eye(x.shape[-1], dtype=x.dtype), precision=precision)

@@ -53,7 +53,7 @@ def test_it_changes_the_program_and_no_value(workaround):
 
 
 def test_every_workaround_is_in_the_table():
-    # The softmax and attention keep theirs in modules that they import by name.
+    # The softmax keeps its own in a module that it imports by name.
     exported = {name for name in _xla.__all__ if name not in TOOLS}
     listed = {workaround.target.rpartition(".")[2] for workaround in WORKAROUNDS}
     assert exported <= listed

@@ -14,8 +14,7 @@ from jdrop._attention.differentiable import beside_outputs
 from jdrop._attention.spec import Scoring
 from jdrop._attention.tile import KEYS, QUERIES, RESULT_LAYOUTS, WEIGHTS, Tile
 from jdrop._attention.xla.grid import Grid
-from jdrop._attention.xla.weights import Weights, only_kept
-from jdrop._xla.products import as_multiplied, sum_last_axis
+from jdrop._attention.xla.weights import Weights, as_multiplied, only_kept
 
 
 def _reciprocal(total: Array) -> Array:
@@ -88,7 +87,7 @@ def backward(grid: Grid, result: Result, cotangents: Cotangents, wanted: Scoring
         # The softmax takes the row's weighted mean from the gradient of each weight. The two
         # cancel only if both come from the same rounding of `d_out`.
         rounded = as_multiplied(d_out, call.precision, grid.on_cpu)
-        mean = beside_outputs(sum_last_axis(out.astype(dtype) * rounded.astype(dtype), grid.on_cpu))
+        mean = beside_outputs((out.astype(dtype) * rounded.astype(dtype)).sum(-1, keepdims=True))
         if d_log_sum_exp is not None:
             mean -= rows.read(d_log_sum_exp)
 

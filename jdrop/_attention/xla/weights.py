@@ -5,13 +5,13 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from jdrop import _xla
 from jdrop._attention.spec import Scoring, all_of
 from jdrop._attention.tile import KEYS, QUERIES, WEIGHTS, Tile
 from jdrop._attention.xla.grid import Grid
 from jdrop._attention.xla.keep import Keep
-from jdrop._xla.products import contract
 
 
 class Weights:
@@ -49,7 +49,7 @@ class Weights:
         dtype = self.logits_dtype if is_final else self.dtype
         left, right = left.astype(self.operand_dtype), right.astype(self.operand_dtype)
         key_heads, precision = self.grid.size["k"], self.call.precision
-        return contract(left, right, layouts, key_heads, precision, dtype).astype(self.dtype)
+        return _xla.contract(left, right, layouts, key_heads, precision, dtype).astype(self.dtype)
 
     def keys_and_values(self, tile: Tile) -> tuple[Array, Array]:
         """A tile's, with the slots that no query reads cleared."""
@@ -88,3 +88,10 @@ class Weights:
 def only_kept(keep: Array | None, x: Array) -> Array:
     """`x`, with 0 where a weight is dropped."""
     return x if keep is None else jnp.where(keep, x, 0)
+
+
+def as_multiplied(x: Array, precision: lax.PrecisionLike, on_cpu: bool) -> Array:
+    """`x` as a matrix product reads it. An accelerator's rounds float32, by rules of its own."""
+    if x.dtype != np.float32 or (on_cpu and precision is None):
+        return x
+    return jnp.dot(x, jnp.eye(x.shape[-1], dtype=x.dtype), precision=precision)
