@@ -1,7 +1,6 @@
 """Dropout beside Flax's and beside a bare multiply: time, and memory saved for the gradient."""
 
 import argparse
-import itertools
 import math
 
 import jax
@@ -27,7 +26,7 @@ from benchmarks.timing import (
 SHAPES = {
     "usual": [(4, 128, 1024), (8, 128, 768), (32, 28, 28, 128), (8, 512, 1024), (16, 1024, 1024)],
     "awkward": [(16, 197, 197), (1000, 1001), (64, 256, 7, 7), (16, 128, 128, 3), (2**20, 1)],
-    "flat": [(786433,)],
+    "flat": [(786433,), (900001, 1)],
     "small": [(32, 128)],
     "large": [(160, 1024, 1024)] + ([] if ON_CPU else [(500, 1024, 1024)]),
 }
@@ -69,8 +68,10 @@ def saved_bits(shape):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    shapes = [shape for group in parser.parse_args().shapes for shape in SHAPES[group]]
-    for backward, dtype in itertools.product((True, False), ("float32", "bfloat16")):
+    parser.add_argument("--forward", action="store_true", help="leave out the backward pass")
+    args = parser.parse_args()
+    shapes, backward = [shape for group in args.shapes for shape in SHAPES[group]], not args.forward
+    for dtype in ("float32", "bfloat16"):
         table(
             f"Dropout, {dtype}, {'forward plus backward' if backward else 'forward'}",
             *("shape", "jdrop ms", "jdrop / floor", "Flax / jdrop", "fastest key / jdrop"),

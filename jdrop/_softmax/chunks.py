@@ -11,9 +11,11 @@ from jax import Array, lax
 
 from jdrop._core import meshes
 
-# The most rows whose logits one device holds at once. Each chunk reads the kernel and rewrites its
+# The rows whose logits one device holds at once. Each chunk reads the kernel and rewrites its
 # gradient, so larger chunks are faster and smaller ones take less memory.
 CHUNK_ROWS = 512
+# With few classes a chunk takes more rows, up to this many logits, or its kernels would be tiny.
+CHUNK_LOGITS = 2**20
 
 # A chunk draws on at least this many evenly spaced runs of rows. If the compiler shards the
 # batch, as it may without any type showing it, every device then has a part of every chunk.
@@ -60,11 +62,12 @@ def as_runs(x: Array, operands: object) -> Array:
 
 
 def for_each_chunk(
-    x: Array, operands: object, step: Callable[[_Carry, Chunk], _Carry], carry: _Carry
+    x: Array, classes: int, operands: object, step: Callable[[_Carry, Chunk], _Carry], carry: _Carry
 ) -> _Carry:
     """Loops over the rows of `x`, in runs. If they do not divide, the first two chunks overlap."""
     runs, rows, _ = x.shape
-    most = max(CHUNK_ROWS * _auto_devices(operands) // runs, 1)
+    each = max(CHUNK_ROWS, CHUNK_LOGITS // classes) if isinstance(classes, int) else CHUNK_ROWS
+    most = max(each * _auto_devices(operands) // runs, 1)
     count = jax.core.max_dim((rows + most - 1) // most, 1)
     size = (rows + count - 1) // count if isinstance(rows, int) else jax.core.min_dim(rows, most)
     ends = jnp.asarray(rows, np.int32) - size * jnp.arange(count, dtype=np.int32)[::-1]

@@ -88,7 +88,9 @@ def _losses(operands: Operands, loss: Loss, projection: Projection) -> tuple[Arr
         return jax.tree.map(chunk.write, results, compute(*_read(operands, loss, chunk)))
 
     empty = _for_each_row(operands)
-    return for_each_chunk(operands.inputs, operands, step, (empty, Normalizer(empty, empty)))
+    return for_each_chunk(
+        operands.inputs, operands.kernel.shape[1], operands, step, (empty, Normalizer(empty, empty))
+    )
 
 
 def _losses_and_gradients(
@@ -139,7 +141,9 @@ def _losses_and_gradients(
         return jnp.zeros(operand.shape, weights.dtype if name == "kernel" else operand.dtype)
 
     zeros = {name: start(name) for name in wanted}
-    return for_each_chunk(operands.inputs, operands, step, (_for_each_row(operands), zeros))
+    return for_each_chunk(
+        operands.inputs, operands.kernel.shape[1], operands, step, (_for_each_row(operands), zeros)
+    )
 
 
 def _wanted(primals: Operands) -> list[str]:
