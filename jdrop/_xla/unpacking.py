@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jdrop._packed import PackedMask
 from jdrop._stream.packing import WORD
-from jdrop._xla.barriers import in_own_kernel
+from jdrop._xla.barriers import compute_once, in_own_kernel
 from jdrop._xla.lone_cpu import on_lone_cpu
 
 
@@ -33,7 +33,8 @@ def unpack_beside(mask: PackedMask, x: Array) -> Array:
 
     def in_long_rows() -> Array:
         # LLVM vectorises the shifts only if it is the next loop that tests the low bit.
-        padded = in_own_kernel(shifted).reshape(*shape[:axis], -1, *shape[axis:][1:])
+        once = compute_once(shifted()) if one_ragged_row else in_own_kernel(shifted)
+        padded = once.reshape(*shape[:axis], -1, *shape[axis:][1:])
         return lax.slice_in_dim(padded, 0, shape[axis], axis=axis) & 1 != 0
 
     return on_lone_cpu(x.size // 8, in_long_rows, mask.unpack)
