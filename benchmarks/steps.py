@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from benchmarks.timing import RATE, jitted, ms, normal, race, row, table, times
+from benchmarks.timing import FAST_KEY, RATE, jitted, ms, normal, race, row, table, times
 from examples.transformer import KINDS, Transformer
 
 
@@ -65,10 +65,19 @@ def training_step(model, inputs):
 
 
 def main():
-    table("A training step", "model", "jdrop ms", "Flax / jdrop", "jdrop / Flax with no dropout")
+    table(
+        "A training step",
+        "model",
+        "jdrop ms",
+        "Flax / jdrop",
+        "fastest key / jdrop",
+        "jdrop / Flax with no dropout",
+    )
     for name, build in MODELS.items():
-        t = race({kind: training_step(*build(kind, nnx.Rngs(0, dropout=1))) for kind in KINDS})
-        row(name, ms(t["jdrop"]), times(t["flax"] / t["jdrop"]), times(t["jdrop"] / t["none"]))
+        steps = {kind: training_step(*build(kind, nnx.Rngs(0, dropout=1))) for kind in KINDS}
+        t = race(steps | {"fast key": training_step(*build("flax", nnx.Rngs(0, dropout=FAST_KEY)))})
+        ratios = t["flax"] / t["jdrop"], min(t["flax"], t["fast key"]) / t["jdrop"]
+        row(name, ms(t["jdrop"]), *map(times, ratios), times(t["jdrop"] / t["none"]))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,8 @@ def _mix(a: Array, b: Array, rotation: int) -> tuple[Array, Array]:
     return a, lax.bitwise_xor(lax.bitwise_or(left, right), a)
 
 
-@jax.jit(static_argnames="rounds")  # A mask's second block then reuses the first one's trace.
+# A mask's second block reuses the first one's trace.
+@jax.jit(static_argnames="rounds", inline=True)
 def threefry4x32(
     key: Sequence[ArrayLike], counter: Sequence[ArrayLike], rounds: int = ROUNDS
 ) -> list[Array]:
