@@ -94,4 +94,4 @@ def repeat(count: int, step: Callable[[T, Array], T], state: T) -> T:
     """Folds `step` over `range(count)`. A static count makes it differentiable."""
     if count == 1:
         return step(state, jnp.int32(0))
-    return lax.fori_loop(np.int32(0), np.int32(count), lambda i, state: step(state, i), state)
+    return lax.fori_loop(0, count, lambda i, state: step(state, jnp.int32(i)), state)

@@ -1,11 +1,13 @@
 """`dot_product_attention`'s arguments, edges and errors, whatever the back end."""
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import jdrop
 from tests.support import KEY, allow_promotion, assert_close, normal
@@ -146,6 +148,24 @@ def test_no_infinity_leaves_a_pass_unless_the_residual_is_asked_for():
     with jax.debug_infs(), jax.debug_nans():
         assert not jax.grad(lambda q: attend(q, key, value).sum())(query)[:, :3].any()
     assert np.isneginf(attend(query, key, value, return_residual=True)[1][:, :3]).all()
+
+
+def test_skipping_tiles_works_under_checkify_convert_and_export():
+    query, key, value = operands()
+    mask = np.tri(70, 100, dtype=bool)
+
+    def loss(query, attend=attention):
+        noise = jax.random.bernoulli(KEY, 1.0)
+        return (attend(query, key, value, mask=mask) ** 2).sum() * noise.astype(float)
+
+    want = jax.jit(jax.grad(functools.partial(loss, attend=dense)))(query)
+    error, got = jax.jit(checkify.checkify(jax.grad(loss), checkify.float_checks))(query)
+    error.throw()
+    assert_close(got, want)
+    with warnings.catch_warnings(action="error"):
+        assert_close(jax.jit(jax.grad(jdrop.convert(loss)))(query), want)
+    assert [site.shape for site in jdrop.sites(loss, query)] == [(), (2, 2, 70, 100)]
+    assert_close(jax.export.export(jax.jit(jax.grad(loss)))(query).call(query), want)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.bfloat16])

@@ -151,9 +151,8 @@ class Grid(NamedTuple):
             if seen.offset is not None and seen.offset.size != 1:
                 seen = dataclasses.replace(seen, left=None, right=None)
             seen = jax.tree.map(lambda x: x if x.shape[:2] == (1, 1) else None, seen)
-        band = Tile(
-            {**tile.start, "t": tile.start.get("t", 0) // self.size["t"]}, {**self.size, "t": 1}
-        )
+        number = tile.start.get("t", jnp.int32(0)) // self.size["t"]
+        band = Tile({**tile.start, "t": number}, {**self.size, "t": 1})
         part = jax.tree.map(tile.read, dataclasses.replace(seen, mask=None))
         return dataclasses.replace(part, mask=jax.tree.map(band.read, seen.mask))
 
@@ -175,8 +174,8 @@ def _for_any_mapped(is_needed: Array, may_be_sharded: bool) -> Array:
 
     @shared.def_vmap
     def _(size: int, is_mapped: list[bool], each: Array) -> tuple[Array, bool]:
-        return (
-            meshes.vary_like(jnp.ones((), bool), each) if may_be_sharded else shared(each.any())
-        ), False
+        if may_be_sharded:  # The mapped axis may be split too, and agreeing would be a collective.
+            return meshes.vary_like(jnp.ones((), bool), each), False
+        return shared(each.any()), False
 
     return shared(is_needed)
