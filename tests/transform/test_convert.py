@@ -271,12 +271,18 @@ def test_a_draw_that_grad_splits_leaves_both_passes_alike():
         step = jax.checkpoint(lambda x, p: (drop(bernoulli, KEY, x, p), None))
         return lax.scan(step, x, jnp.array([0.5, 0.75]))[0].sum()
 
-    with pytest.warns(UserWarning, match="split it in two|leaves all of fn"):
-        assert_same(jdrop.convert(jax.grad(loss))(X), jax.grad(loss)(X))
-    assert_same(jax.grad(jdrop.convert(loss))(X), by_hand(KEY, 0.5, X.shape).astype("float32"))
-
     layer = jax.custom_vjp(loss)
     layer.defvjp(lambda x: (loss(x), x), lambda x, g: jax.vjp(loss, x)[1](g))
+    ours = by_hand(KEY, 0.5, X.shape).astype("float32")
+    assert_same(jax.grad(jdrop.convert(loss))(X), ours)
+
+    if jax.__version_info__ >= (0, 12, 2):  # It no longer splits the draw.
+        value, gradient = jdrop.convert(jax.value_and_grad(loss))(X)
+        assert_same((value, gradient), (jdrop.convert(loss)(X), ours))
+        assert_same(jax.grad(jdrop.convert(layer))(X), ours)
+        return
+    with pytest.warns(UserWarning, match="split it in two|leaves all of fn"):
+        assert_same(jdrop.convert(jax.grad(loss))(X), jax.grad(loss)(X))
     with pytest.raises(ValueError, match="cannot give both passes one mask"):
         jax.grad(jdrop.convert(layer))(X)
 
