@@ -134,6 +134,9 @@ def main():
     session = Session(parser.parse_args().rehearse)
     if session.rehearsal:
         os.environ["JAX_PLATFORMS"] = "cpu"
+        # XLA has a thread for each device. With too few, the interpreter's callbacks, which run
+        # JAX programs of their own, can wait on one another for ever.
+        os.environ["JAX_NUM_CPU_DEVICES"] = "16"
     found = session.run("finding the device", session.command("device", "any")).results
     if not session.rehearsal and not found.get("is GPU"):
         sys.exit('JAX finds no GPU. Install "jax[cuda13]", or pass --rehearse.')
