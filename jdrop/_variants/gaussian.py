@@ -34,7 +34,7 @@ def _multiply(
     multiplier = all_kept(x, shared, rate.dtype) * keeps_any.astype(rate.dtype)
     if key is not None:
         shape = mask_shape(x, shared)
-        noise = _normal(element_words(key, shape, meshes.explicit(x, shape)))
+        noise = element_words(key, shape, meshes.explicit(x, shape), _normal)
         variance = jnp.where(keeps_any, rate, 0) / jnp.where(keeps_any, 1 - rate, 1)
         multiplier += jnp.sqrt(nan_unless_valid(rate, variance)) * noise.astype(rate.dtype)
     # There is no packed mask for a custom_vjp to save, so forward mode comes free.

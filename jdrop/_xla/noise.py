@@ -11,45 +11,67 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from jdrop._core import meshes
-from jdrop._stream.cipher import pick_word, random_words
-from jdrop._xla.barriers import in_own_kernel
+from jdrop._stream.cipher import coordinates, pick_word, random_words, words_at
+from jdrop._xla.barriers import compute_floats_once, in_own_kernel
 from jdrop._xla.lone_cpu import on_lone_cpu
 from jdrop._xla.words import WORD_COST
 
 Result = TypeVar("Result")
 
+_EVEN_ROW = 64
+
+
+def _interleave(block: list[Array]) -> Array:
+    """A block's four words along a new last axis. XLA would repeat the cipher for a stack."""
+    axes, shape = range(block[0].ndim), (*block[0].shape, 4)
+    block = [lax.broadcast_in_dim(word, shape, axes) for word in block]
+    lane = lax.broadcasted_iota(np.int32, shape, len(axes), out_sharding=meshes.explicit(block[0]))
+    return pick_word(block, lane)
+
 
 def share_blocks_on_cpu(
-    key: Array, shape: tuple[int, ...], sharding: NamedSharding | None, usual: Callable[[], Array]
+    key: Array,
+    shape: tuple[int, ...],
+    sharding: NamedSharding | None,
+    finish: Callable[[Array], Array],
+    usual: Callable[[], Array],
 ) -> Array:
-    """Gives `usual()`, which runs the cipher for each element and picks one word of the four.
+    """Gives `usual()`, which runs the cipher for each element, picks a word, and finishes it.
 
-    An accelerator fuses that into its consumer. A CPU does better to run it once for four
-    elements, but XLA (JAX 0.10 to 0.12) repeats it for each operand of a stack, and in any
-    consumer that it is fused into. So the four words are selected, in a kernel of their own.
+    An accelerator fuses that into its consumer. A CPU does better to run the cipher once for
+    four elements, in a kernel of its own. With two consumers, JAX 0.12 would also split
+    `finish` into a pass over memory for each costly operation.
     """
     *rows, length = shape or (1,)
     blocks = -(-length // 4)
-    whole_blocks = meshes.for_words(sharding, shape, -1)
+    count, whole_blocks = math.prod(rows) * blocks, meshes.for_words(sharding, shape, -1)
 
-    def interleaved() -> Array:
-        grid, stacked = (*rows, blocks), (*rows, blocks, 4)
-        block = random_words(key, grid, 1, whole_blocks)
-        block = [lax.broadcast_in_dim(word, stacked, range(len(grid))) for word in block]
-        sharding = meshes.explicit(block[0])
-        return pick_word(
-            block, lax.broadcasted_iota(np.int32, stacked, len(grid), out_sharding=sharding)
-        )
+    def cut(values: Array) -> Array:
+        values = lax.reshape(values, (*rows, 4 * blocks), out_sharding=whole_blocks)
+        return meshes.reshard(values[..., :length].reshape(shape), sharding)
 
-    def by_blocks() -> Array:
-        cost = WORD_COST * math.prod(shape)
-        words = on_lone_cpu(cost, lambda: in_own_kernel(interleaved), interleaved)
-        words = lax.reshape(words, (*rows, 4 * blocks), out_sharding=whole_blocks)
-        return meshes.reshard(words[..., :length].reshape(shape), sharding)
+    def in_own_rows() -> Array:
+        words = _interleave(random_words(key, (*rows, blocks), 1, whole_blocks))
+        return compute_floats_once(finish(cut(words)))
+
+    def in_even_rows() -> Array:
+        # A loop over short rows, or over a single long one, is not vectorised (JAX 0.10 to 0.12).
+        def values() -> Array:
+            row, column = coordinates((-(-count // _EVEN_ROW), _EVEN_ROW))
+            number, each = lax.mul(row, np.uint32(_EVEN_ROW)) + column, np.uint32(blocks)
+            block = words_at(key, lax.div(number, each), lax.rem(number, each), 1)
+            return finish(_interleave(block))
+
+        return cut(in_own_kernel(values).ravel()[: 4 * count])
+
+    def on_cpu() -> Array:
+        if count > 2**32:
+            return in_own_rows()
+        return on_lone_cpu(WORD_COST * math.prod(shape), in_even_rows, in_own_rows)
 
     if length > 2**32:  # A uint32 can number the blocks, but not the elements.
-        return by_blocks()
-    return lax.platform_dependent(cpu=by_blocks, default=usual)
+        return in_own_rows()
+    return lax.platform_dependent(cpu=on_cpu, default=usual)
 
 
 def index_in_each_thread(index: Array, row: ArrayLike) -> Array:

@@ -56,7 +56,7 @@ def check_recorded(case, function):
 
 
 def element_words(rows, length):
-    """The words of docs/variants.md, for `KEY`."""
+    """The words of docs/stream.md, for `KEY`."""
     row, block = np.indices((rows, -(-length // 4)), np.uint32)
     key = [np.uint32(0), np.uint32(0), *np.asarray(jax.random.key_data(KEY))]
     words = jax.jit(threefry4x32)(key, (block, row, 0 * row, 0 * row))
@@ -140,6 +140,13 @@ def test_gaussian_stream():
     assert_allclose(multiplier, expected.reshape(2, 3, 1, 7), atol=1e-5)
     assert_allclose(multiplier[1, 2, 0, :4], [1.146287, -0.243927, -0.225213, 0.564427], atol=1e-5)
     assert_allclose(jdrop.gaussian_dropout(KEY, 1.0, 0.5), [expected[0, 0]] * 2, atol=1e-5)
+
+
+def test_gaussian_stream_of_a_larger_array():
+    _, multiplier = jdrop.gaussian_dropout(KEY, ones(7, 31, 13), 0.5)
+    odd = (element_words(7 * 31, 13).view(np.int32) >> 7) | 1
+    expected = 1 + math.sqrt(2) * special.erfinv(odd / 2**24)
+    assert_allclose(multiplier, expected.reshape(7, 31, 13), atol=1e-5)
 
 
 # DropBlock

@@ -59,7 +59,7 @@ def test_every_workaround_is_in_the_table():
     assert exported <= listed
 
 
-@pytest.mark.parametrize("shape", [(), (5,), (3, 2, 7)])
+@pytest.mark.parametrize("shape", [(), (5,), (3, 2, 7), (5001,), (37, 9, 33), (2100, 1)])
 def test_an_accelerators_element_words_are_the_cpus(shape):
     (workaround,) = (each for each in WORKAROUNDS if each.target == "share_blocks_on_cpu")
     key = np.uint32([0, 7])
@@ -128,4 +128,4 @@ def test_the_gaussian_cipher_has_one_kernel_with_a_loop_of_four():
     text = jax.jit(gaussian).lower(KEY, np.ones((17, 256), np.float32)).compile().as_text()
     rotations = re.findall(r"u32\[(\d[\d,]*)\]\S* shift-left\(", text)
     assert 0 < len(rotations) <= 24
-    assert re.search(r"u32\[17,64,4\]\S* fusion\(", text)
+    assert re.search(r"f32\[17,64,4\]\S* fusion\(", text)
