@@ -68,6 +68,7 @@ class Draw(NamedTuple):
 
 
 _HAS_DRAWS: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+_DRAWS: weakref.WeakKeyDictionary[Any, tuple[Draw, ...]] = weakref.WeakKeyDictionary()
 
 
 def has_draws(eqn: core.JaxprEqn) -> bool:
@@ -82,9 +83,11 @@ def has_draws(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive is site_p
 
 
-def list_draws(program: Program) -> list[Draw]:
+def list_draws(program: Program) -> tuple[Draw, ...]:
     """A program's draws, in order. One in a loop is there once."""
-    return list(_draws(program, (), Place(), None))
+    if program not in _DRAWS:
+        _DRAWS[program] = tuple(_draws(program, (), Place(), None))
+    return _DRAWS[program]
 
 
 def _draws(
