@@ -54,6 +54,13 @@ def _auto_devices(arrays: object) -> int:
     )
 
 
+def _chunk_rows(width: int, classes: int) -> int:
+    if not (isinstance(width, int) and isinstance(classes, int)):
+        return CHUNK_ROWS
+    # A wide kernel's gradient costs more to rewrite, and outweighs this many rows of logits.
+    return max(CHUNK_ROWS, CHUNK_LOGITS // classes, width // 2)
+
+
 def as_runs(x: Array, operands: object) -> Array:
     """`x` with the axes `(run, row, last)`. `operands` is a pytree of all that the loop reads."""
     rows = math.prod(x.shape[:-1])
@@ -65,9 +72,8 @@ def for_each_chunk(
     x: Array, classes: int, operands: object, step: Callable[[_Carry, Chunk], _Carry], carry: _Carry
 ) -> _Carry:
     """Loops over the rows of `x`, in runs. If they do not divide, the first two chunks overlap."""
-    runs, rows, _ = x.shape
-    each = max(CHUNK_ROWS, CHUNK_LOGITS // classes) if isinstance(classes, int) else CHUNK_ROWS
-    most = max(each * _auto_devices(operands) // runs, 1)
+    runs, rows, width = x.shape
+    most = max(_chunk_rows(width, classes) * _auto_devices(operands) // runs, 1)
     count = jax.core.max_dim((rows + most - 1) // most, 1)
     size = (rows + count - 1) // count if isinstance(rows, int) else jax.core.min_dim(rows, most)
     ends = jnp.asarray(rows, np.int32) - size * jnp.arange(count, dtype=np.int32)[::-1]

@@ -218,6 +218,13 @@ def temporaries(loss, rows, width, classes=32_000):
     return step.lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.parametrize(("width", "chunks"), [(768, 16), (4096, 4)])
+def test_a_wide_kernels_gradient_is_rewritten_less_often(width, chunks):
+    shapes = {(8192, width): "float32", (width, 32_000): "float32", (8192,): "int32"}
+    args = [jax.ShapeDtypeStruct(*item) for item in shapes.items()]
+    assert f"length={chunks}\n" in str(jax.make_jaxpr(jax.grad(linear_softmax_loss, 1))(*args))
+
+
 @mean_and_none
 def test_temporaries_are_a_fifth_of_optaxs_and_do_not_grow(reduction):
     loss = functools.partial(linear_softmax_loss, reduction=reduction)
