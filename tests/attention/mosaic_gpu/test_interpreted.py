@@ -8,7 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen as nn
+from flax import nnx
 
+import jdrop.linen
+import jdrop.nnx
 from jdrop._attention import mosaic_gpu, xla
 from jdrop._attention.back_end import Call, Cotangents, Dropout, Origin
 from jdrop._attention.mosaic_gpu import slab
@@ -125,6 +129,28 @@ class TestKernels(BackEndSuite):
         assert 0.7 < keep.mean() < 0.8
         np.testing.assert_array_equal(out[0, :, 0] > 0, keep)
         np.testing.assert_array_equal(pull_back(ones)[0][0, :, 0] > 0, keep.T)
+
+    @pytest.mark.usefixtures("standard_promotion")
+    @pytest.mark.parametrize("library", ["nnx", "linen"])
+    def test_a_converted_flax_layer(self, library):
+        options = {"dropout_rate": 0.25, "deterministic": False, "decode": False}
+        options |= {"broadcast_dropout": False, "dtype": self.dtype}
+        x = normal(1, 70, 64)
+        mask = nn.make_causal_mask(x[..., 0])
+
+        def run(implementation, x):
+            if library == "nnx":
+                layer = nnx.MultiHeadAttention(1, 64, rngs=nnx.Rngs(0), **options)
+                return jdrop.nnx.convert(layer, implementation=implementation)(x, mask=mask)
+            layer = jdrop.linen.convert(
+                nn.MultiHeadAttention(1, **options), implementation=implementation
+            )
+            return layer.apply(variables, x, mask=mask, rngs={"dropout": KEY})
+
+        variables = nn.MultiHeadAttention(1).init(KEY, x)
+        kernel, tiles = (functools.partial(run, name) for name in ("mosaic_gpu", "xla"))
+        assert "wgmma" in str(jax.make_jaxpr(kernel)(x))
+        self.assert_close(with_gradients(kernel)(x), map(np.float32, with_gradients(tiles)(x)))
 
     def test_huge_logits_and_a_negative_scale(self):
         args = self.operands(**ONE_HEAD)
