@@ -102,11 +102,11 @@ def _logits(tile: Tile, spec: Spec, products: Array) -> tuple[Array, Array | Non
     has_score_fn = spec.scoring.score_fn is not None
     if has_score_fn or spec.scoring.bias is None:
         # This ends a product here. Fused into a later subtraction it would skip its rounding, and
-        # a huge logit would then differ from itself by enough to overflow.
-        logits += 0.0
-    return _where(
-        _visible(tile, spec.visibility), logits, -np.inf
-    ), slopes if has_score_fn else None
+        # a huge logit would then differ from itself by enough to overflow. A compiler may remove
+        # a literal zero.
+        logits += spec.scoring.scale * 0
+    logits = _where(_visible(tile, spec.visibility), logits, -np.inf)
+    return logits, slopes if has_score_fn else None
 
 
 def _final_factors(block: Block) -> tuple[Array, Array]:
