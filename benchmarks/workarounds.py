@@ -65,6 +65,7 @@ def output_of(function, **options):
 
 
 dropout = output_of(jdrop.dropout)
+channels = output_of(jdrop.channel_dropout)
 gaussian = output_of(jdrop.gaussian_dropout)
 
 
@@ -112,6 +113,10 @@ def unpack(mask, x):
     return mask.unpack()
 
 
+def select(keep, x, other):
+    return jnp.where(keep, x.astype(other.dtype), other)
+
+
 def argsort(scores, count):
     return jnp.sort(jnp.argsort(scores)[:, :count]).astype(np.int32)
 
@@ -133,9 +138,8 @@ WORKAROUNDS = [
     Workaround("words.lengthen_lone_row", usual, dropout, (640_032,)),
     Workaround("unpack_beside", unpack, dropout, (900_001, 1)),
     Workaround("unpack_beside", unpack, dropout, (60, 90, 7, 7), "bfloat16"),
-    Workaround(
-        "unpack_beside", unpack, output_of(jdrop.dropout, broadcast_dims=[1]), (40, 700, 10)
-    ),
+    Workaround("unpacking.shift_in_steps", jdrop.PackedMask.unpack, channels, (40, 700, 16)),
+    Workaround("select", select, dropout, (6, 256, 1024)),
     Workaround("share_blocks_on_cpu", usual, gaussian, (256, 768)),
     Workaround("redraw_on_accelerators", lambda f, x: f(x), gaussian, (256, 768), platform="cuda"),
     Workaround(

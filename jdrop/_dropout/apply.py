@@ -28,7 +28,8 @@ def _multiply(mask: Mask, x: Array, scale: Array) -> Array:
     if jnp.iscomplexobj(x):  # A complex product would turn inf + 0j into NaN.
         return lax.complex(_multiply(mask, x.real, scale), _multiply(mask, x.imag, scale))
     # Selecting before the product clears a dropped NaN or infinity.
-    return (jnp.where(unpack_for(mask, x), x.astype(scale.dtype), 0) * scale).astype(x.dtype)
+    kept = _xla.select(unpack_for(mask, x), x, jnp.zeros_like(x, scale.dtype))
+    return (kept * scale).astype(x.dtype)
 
 
 def _forward(mask: Mask, x: Array, scale: Array) -> tuple[Array, tuple[Mask, Array]]:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jdrop import _xla
 from jdrop._core import checks, meshes
 from jdrop._core.meshes import AxisName
 from jdrop._core.numerics import nan_unless_valid
@@ -21,7 +22,7 @@ def _select(mask: Mask, new: Array, previous: Array, one: Array) -> Array:
     if jnp.iscomplexobj(new):  # A complex product would turn inf + 0j into NaN.
         real = _select(mask, new.real, previous.real, one)
         return lax.complex(real, _select(mask, new.imag, previous.imag, one))
-    return jnp.where(unpack_for(mask, new), new, previous) * one.astype(new.dtype)
+    return _xla.select(unpack_for(mask, new), new, previous) * one.astype(new.dtype)
 
 
 def _forward(

@@ -14,6 +14,7 @@ from jdrop._xla.noise import (
 from jdrop._xla.products import contract
 from jdrop._xla.reductions import any_in_own_step, reduce
 from jdrop._xla.repacking import join_rows_on_cpu, words_from_bytes_once
+from jdrop._xla.selecting import select
 from jdrop._xla.sorting import lowest_indices
 from jdrop._xla.unpacking import unpack_beside
 from jdrop._xla.words import (
@@ -34,6 +35,7 @@ __all__ = [
     "on_lone_cpu",
     "redraw_on_accelerators",
     "reduce",
+    "select",
     "share_blocks_on_cpu",
     "unpack_beside",
     "words_from_bytes_once",

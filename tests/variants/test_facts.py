@@ -133,10 +133,15 @@ def test_gaussian_noise_is_normal_and_independent(rate):
         assert abs((noise * np.roll(noise, shift, axis)).mean()) < 4 / math.sqrt(noise.size)
 
 
+def gaussian_multipliers(rows, length):
+    """What docs/stream.md gives at rate 0.5."""
+    odd = (element_words(rows, length).view(np.int32) >> 7) | 1
+    return 1 + math.sqrt(2) * special.erfinv(odd / 2**24)
+
+
 def test_gaussian_stream():
     _, multiplier = jdrop.gaussian_dropout(KEY, ones(2, 3, 5, 7), 0.5, broadcast_dims=[2])
-    odd = (element_words(6, 7).view(np.int32) >> 7) | 1
-    expected = 1 + math.sqrt(2) * special.erfinv(odd / 2**24)
+    expected = gaussian_multipliers(6, 7)
     assert_allclose(multiplier, expected.reshape(2, 3, 1, 7), atol=1e-5)
     assert_allclose(multiplier[1, 2, 0, :4], [1.146287, -0.243927, -0.225213, 0.564427], atol=1e-5)
     assert_allclose(jdrop.gaussian_dropout(KEY, 1.0, 0.5), [expected[0, 0]] * 2, atol=1e-5)
@@ -144,9 +149,7 @@ def test_gaussian_stream():
 
 def test_gaussian_stream_of_a_larger_array():
     _, multiplier = jdrop.gaussian_dropout(KEY, ones(7, 31, 13), 0.5)
-    odd = (element_words(7 * 31, 13).view(np.int32) >> 7) | 1
-    expected = 1 + math.sqrt(2) * special.erfinv(odd / 2**24)
-    assert_allclose(multiplier, expected.reshape(7, 31, 13), atol=1e-5)
+    assert_allclose(multiplier, gaussian_multipliers(7 * 31, 13).reshape(7, 31, 13), atol=1e-5)
 
 
 # DropBlock

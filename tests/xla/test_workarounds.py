@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jdrop
-from benchmarks.workarounds import WORKAROUNDS, dropout, gaussian, through_bytes
+from benchmarks.workarounds import WORKAROUNDS, channels, dropout, gaussian, through_bytes
 from jdrop import _xla
 from jdrop._variants.element_words import element_words
 from tests.support import KEY, assert_same, collectives, lower_for_accelerators, make_mesh, place
@@ -44,7 +44,7 @@ def test_it_changes_the_program_and_no_value(workaround):
         plain_program, want = program_and_values(workaround)
     program, got = program_and_values(workaround)
     assert (program != plain_program) == workaround.applies
-    if workaround.function in (dropout, through_bytes):
+    if workaround.function in (dropout, channels, through_bytes):
         assert_same(got, want)
     for a, b in zip(got, want, strict=True):  # Sums and products may round in another order.
         np.testing.assert_allclose(np.float32(a), np.float32(b), rtol=1e-5, atol=1e-5)
