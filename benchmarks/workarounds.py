@@ -1,6 +1,6 @@
 """Times a program with and without each workaround in jdrop/_xla, forward plus backward.
 
-A workaround whose ratio is not above 1 on any supported JAX should be deleted. tests/xla reads
+A workaround that gains nothing on any supported JAX should be deleted. tests/xla reads
 the same table, to check that each is still used and changes no value.
 """
 
@@ -88,6 +88,15 @@ def smoothed_loss(_, x):
     return jdrop.softmax_output(x, np.arange(len(x)), smoothing=0.1)[1]
 
 
+def linear_loss(_, kernel):
+    inputs = normal((832, len(kernel)), seed=1) / len(kernel)
+    return jdrop.linear_softmax_loss(inputs, kernel, np.arange(832))
+
+
+def add_product(total, left, right, contract):
+    return total + jdrop._xla.softmax.transpose_first(left, right, contract)
+
+
 def attention(key, x):
     return jdrop.dot_product_attention(x, x / 2, x / 4, dropout_key=key, dropout_rate=RATE)
 
@@ -153,6 +162,15 @@ WORKAROUNDS = [
     Workaround(
         "reduce", reduce, softmax_loss, (8, 21, 128, 128), applies=jax.__version_info__ < (0, 11)
     ),
+    # It saves memory, not time.
+    Workaround("softmax.add_product_in_slabs", add_product, linear_loss, (768, 4096)),
+    Workaround(
+        "softmax.transpose_first",
+        lambda left, right, contract: contract(left, right, 0, 0),
+        linear_loss,
+        (128, 4096),
+        applies=jax.__version_info__ < (0, 11),
+    ),
     Workaround("softmax.look_up_labels", usual, softmax_loss, (256, 1000)),
     Workaround("softmax.scatter_on_cpu", usual, softmax_loss, (256, 1000)),
     Workaround("softmax.losses_in_own_kernel", same, softmax_loss, (4, 19, 64, 64)),
@@ -177,7 +195,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a part of the workarounds' names")
     only = parser.parse_args().only
-    table("Workarounds", "workaround and case", "ms", "without / with", "the same, compiling")
+    columns = "ms", "without / with", "the same, compiling", "temporary MB, without / with"
+    table("Workarounds", "workaround and case", *columns)
     for workaround in WORKAROUNDS:
         runs_here = workaround.applies and (workaround.platform == "cpu") == ON_CPU
         if runs_here and only in workaround.name:
@@ -186,7 +205,9 @@ def main():
             with_it, compiling = contender(workaround)
             t = race({"with": with_it, "without": without})
             ratios = t["without"] / t["with"], compiling_without / compiling
-            row(workaround.name, ms(t["with"]), *map(times, ratios))
+            sizes = (each.func.memory_analysis().temp_size_in_bytes for each in (without, with_it))
+            memory = " / ".join(f"{size / 1e6:.3g}" for size in sizes)
+            row(workaround.name, ms(t["with"]), *map(times, ratios), memory)
 
 
 if __name__ == "__main__":

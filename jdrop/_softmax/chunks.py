@@ -14,6 +14,8 @@ from jdrop._core import meshes
 # The rows whose logits one device holds at once. Each chunk reads the kernel and rewrites its
 # gradient, so larger chunks are faster and smaller ones take less memory.
 CHUNK_ROWS = 512
+# A kernel wider than that gets fewer, to leave room for a tied embedding's transposed copy.
+_ROWS_IF_WIDE = 416
 # With few classes a chunk takes more rows, up to this many logits, or its kernels would be tiny.
 CHUNK_LOGITS = 2**20
 
@@ -57,8 +59,9 @@ def _auto_devices(arrays: object) -> int:
 def _chunk_rows(width: int, classes: int) -> int:
     if not (isinstance(width, int) and isinstance(classes, int)):
         return CHUNK_ROWS
-    # A wide kernel's gradient costs more to rewrite, and outweighs this many rows of logits.
-    return max(CHUNK_ROWS, CHUNK_LOGITS // classes, width // 2)
+    rows = _ROWS_IF_WIDE if width > CHUNK_ROWS > _ROWS_IF_WIDE else CHUNK_ROWS
+    # A very wide kernel's gradient costs more to rewrite, and outweighs this many rows of logits.
+    return max(rows, CHUNK_LOGITS // classes, width // 2)
 
 
 def as_runs(x: Array, operands: object) -> Array:

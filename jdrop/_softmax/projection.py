@@ -23,6 +23,7 @@ from jdrop._softmax.chunks import Chunk, as_runs, for_each_chunk
 from jdrop._softmax.classes import Classes
 from jdrop._softmax.cross_entropy import Normalizer
 from jdrop._softmax.loss import Loss
+from jdrop._xla import softmax as workarounds
 
 # Gradients, by the name of their operand. Only those that the caller wants are there.
 _Gradients = dict[str, Array]
@@ -126,7 +127,9 @@ def _losses_and_gradients(
         if "inputs" in of:
             of["inputs"] = chunk.write(of["inputs"], projection.contract(rounded, kernel, 1, 1))
         if "kernel" in of:
-            of["kernel"] += projection.contract(inputs, rounded, 0, 0)
+            of["kernel"] = workarounds.add_product_in_slabs(
+                of["kernel"], inputs, rounded, projection.contract
+            )
         if "bias" in of:
             of["bias"] += _xla.reduce("sum", of_logits, 0)[0]
         if "labels" in of:

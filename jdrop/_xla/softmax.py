@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -10,6 +11,12 @@ from jdrop._xla import compute_floats_once, on_lone_cpu
 
 # A logarithm takes about as long as this many multiplies.
 _LOG_COST = 16
+_MOST_SLABS = 8
+# Transposing an operand pays if the other is this many times its size.
+_WORTH_TRANSPOSING = 8
+
+Contract = Callable[[Array, Array, int, int], Array]
+"""A matrix product, given each operand's contracted axis."""
 
 
 def look_up_labels(x: Array, labels: Array, axis: int, usual: Callable[[], Array]) -> Array:
@@ -69,3 +76,39 @@ def unshared_top(top: Array, total: Array) -> Array:
 def losses_in_own_kernel(losses: Array) -> Array:
     """Gives `losses`, whose logarithm JAX 0.10 to 0.12 do not vectorise inside a CPU's sum."""
     return on_lone_cpu(_LOG_COST * losses.size, lambda: compute_floats_once(losses), lambda: losses)
+
+
+def transpose_first(left: Array, right: Array, contract: Contract) -> Array:
+    """Gives `left.T @ right`, which JAX 0.10 leaves to a slower library on a CPU."""
+    if jax.__version_info__ < (0, 11) and right.size >= _WORTH_TRANSPOSING * left.size:
+        return contract(compute_floats_once(left.T), right, 1, 0)
+    return contract(left, right, 0, 0)
+
+
+def add_product_in_slabs(total: Array, left: Array, right: Array, contract: Contract) -> Array:
+    """Gives `total + left.T @ right`.
+
+    A CPU (JAX 0.10 to 0.12) stores a whole product before it adds it. So the product is taken
+    in slabs, which fit where the chunk's logits were.
+    """
+
+    def usual() -> Array:
+        return total + contract(left, right, 0, 0)
+
+    def in_slabs() -> Array:
+        rows, width = left.shape
+        counts = range(max(-(-width // rows), 1), _MOST_SLABS + 1)
+        count = next((count for count in counts if width % count == 0), 1)
+        size = width // count
+
+        def add_slab(number: Array, total: Array) -> Array:
+            start = number * size
+            product = transpose_first(
+                lax.dynamic_slice_in_dim(left, start, size, 1), right, contract
+            )
+            slab = lax.dynamic_slice_in_dim(total, start, size) + product
+            return lax.dynamic_update_slice_in_dim(total, slab, start, 0)
+
+        return lax.fori_loop(0, count, add_slab, total)
+
+    return on_lone_cpu(left.size * right.shape[1], in_slabs, usual)

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jdrop import linear_softmax_loss
-from tests.support import allow_promotion, both_modes, lower_for_accelerators
+from tests.support import allow_promotion, both_modes, lower_for_accelerators, normal
 from tests.support.softmax import all_close, close, problem, unfused, with_gradients
 
 INPUTS, KERNEL, LABELS, BIAS = PROBLEM = problem((37,))
@@ -40,6 +40,17 @@ def test_chunks_of_the_real_size_with_the_cpus_loops(reduction):
     args = problem((3, 401), classes=100)
     options = {"ignore_label": -1, "smoothing": 0.1, "reduction": reduction}
     all_close(*(with_gradients(f, **options)(*args) for f in (linear_softmax_loss, unfused)))
+
+
+@pytest.mark.parametrize("width", [48, 53, 64])
+@mean_and_none
+def test_a_kernel_wider_than_a_chunk_is_tall(width, reduction):
+    """Its gradient is added in three slabs, in one because none divides it, and in four."""
+    inputs, kernel = normal(19, width), normal(width, 600) / width**0.5
+    args = inputs, kernel, np.arange(19) * 31, normal(600)
+    all_close(
+        *(with_gradients(f, reduction=reduction)(*args) for f in (linear_softmax_loss, unfused))
+    )
 
 
 @pytest.mark.parametrize("wanted", [0, 1])
@@ -210,15 +221,26 @@ def optaxs(inputs, kernel, labels):
     return optax.softmax_cross_entropy_with_integer_labels(inputs @ kernel, labels).mean()
 
 
-def temporaries(loss, rows, width, classes=32_000):
+def temporaries(loss, rows, width, classes=32_000, dtype="float32", tied=False):
     on_cpu = jax.device_put(0, jax.devices("cpu")[0]).sharding
-    shapes = {(rows, width): "float32", (width, classes): "float32", (rows,): "int32"}
+    weights = (classes, width) if tied else (width, classes)
+    shapes = {(rows, width): dtype, weights: dtype, (rows,): "int32"}
     args = [jax.ShapeDtypeStruct(*item, sharding=on_cpu) for item in shapes.items()]
-    step = jax.jit(jax.value_and_grad(lambda *args: loss(*args).sum(), (0, 1)))
+
+    def total(inputs, weights, labels):
+        return loss(inputs, weights.T if tied else weights, labels).sum()
+
+    step = jax.jit(jax.value_and_grad(total, (0, 1)))
     return step.lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize(("width", "chunks"), [(768, 16), (4096, 4)])
+@pytest.mark.parametrize("kind", [{"tied": True}, {"dtype": "bfloat16"}], ids=str)
+def test_a_tied_or_bfloat16_kernel_also_takes_a_fifth(kind):
+    ours, theirs = (temporaries(f, 4096, 768, **kind) for f in (linear_softmax_loss, optaxs))
+    assert ours <= theirs / 5
+
+
+@pytest.mark.parametrize(("width", "chunks"), [(512, 16), (768, 20), (4096, 4)])
 def test_a_wide_kernels_gradient_is_rewritten_less_often(width, chunks):
     shapes = {(8192, width): "float32", (width, 32_000): "float32", (8192,): "int32"}
     args = [jax.ShapeDtypeStruct(*item) for item in shapes.items()]
