@@ -30,9 +30,13 @@ from jdrop.compat import mxnet
 # The classes are axis 1.
 SHAPES = [(64, 10), (256, 1000), (8192, 100), (512, 32000), (8, 21, 128, 128), (2, 150, 128, 256)]
 # Rows, width, classes and reduction.
-PROJECTIONS = [(4096, 256, 32000, "mean"), (4096, 256, 32000, "none"), (2048, 768, 50257, "mean")]
-LARGE_PROJECTIONS = [
+PROJECTIONS = [
+    (4096, 256, 32000, "mean"),
+    (4096, 256, 32000, "none"),
+    (2048, 768, 50257, "mean"),
     (2048, 768, 50257, "none"),
+]
+LARGE_PROJECTIONS = [
     (4096, 768, 32000, "mean"),
     (32768, 256, 32000, "mean"),
     (2048, 256, 256000, "mean"),

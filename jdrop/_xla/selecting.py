@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-# Shorter rows are not vectorised along their length, so they get no masked load.
+# A row with fewer decisions is not vectorised along them, so it gets no masked load.
 _SHORTEST_ROW = 9
 # Fewer elements come from the cache, where a masked load costs nothing.
 _FEWEST = 2**16
@@ -37,7 +37,8 @@ def select(keep: Array, x: Array, other: Array) -> Array:
     to 1.8 times as long from memory. It does the same to an `and`, but not to a minimum. Half
     precision is bound by arithmetic, and gains nothing.
     """
-    row = next((length for length in reversed(x.shape) if length != 1), 1)
+    lengths = zip(reversed(keep.shape), reversed(x.shape), strict=False)
+    row = next((decisions for decisions, length in lengths if length != 1), 1)
     is_long = isinstance(x.size, int) and x.size >= _FEWEST and row >= _SHORTEST_ROW
     choose = _unmasked if is_long and x.dtype.itemsize > 2 else jnp.where
     return choose(keep, x.astype(other.dtype), other)

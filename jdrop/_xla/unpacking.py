@@ -15,6 +15,8 @@ from jdrop._xla.lone_cpu import on_lone_cpu
 _UNROLLED = {2: range(16, 20), 4: range(9, 24)}
 # Taken greedily, these add up to any place in such a row.
 _STEPS = (8, 4, 4, 2, 2, 2, 1)
+# They pay for a word that at least this many rows share.
+_SHARERS = 8
 
 
 def shift_in_steps(mask: PackedMask) -> Array:
@@ -43,7 +45,7 @@ def unpack_beside(mask: PackedMask, x: Array) -> Array:
     size, run = math.prod(shape), math.prod(shape[axis:][1:])
     one_ragged_row = mask.length == size == x.size
     short_half_rows = x.dtype.itemsize == 2 and run >= WORD and shape[-1] < WORD // 2
-    shared_rows = axis == -1 and size * WORD <= x.size
+    shared_rows = axis == -1 and size * _SHARERS <= x.size
     if shared_rows and mask.length in _UNROLLED.get(x.dtype.itemsize, ()):
         return lax.platform_dependent(mask, cpu=shift_in_steps, default=PackedMask.unpack)
     if not (one_ragged_row or short_half_rows):
