@@ -1,6 +1,6 @@
 """Compiles each operation and its peer for an H100 without one. It times nothing.
 
-It needs Python 3.12 or later and `pip install "jax[cuda13]==0.11.2" flax optax`, about 5 GB.
+It needs `pip install "jax[cuda13]==0.11.2" flax optax`, about 5 GB.
 """
 
 import argparse

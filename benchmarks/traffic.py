@@ -7,7 +7,7 @@ custom call as its operands and results. Caches are ignored.
     cost = traffic.measure(function, key, jax.ShapeDtypeStruct((4096, 64), "bfloat16"))
     print(cost.traffic, cost.temporaries, cost.breakdown())
 
-Compiling needs Python 3.12 or later and `pip install "jax[cuda13]==0.11.2"`, about 5 GB.
+Compiling needs `pip install "jax[cuda13]==0.11.2"`, about 5 GB.
 Without a GPU, set `JAX_PLATFORMS=cpu`. `kernels` reads any compiled program's text.
 """
 

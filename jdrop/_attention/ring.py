@@ -5,7 +5,6 @@ This is ring attention (Liu et al., 2023). No device ever holds all the keys or 
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -20,7 +19,6 @@ from jdrop._core.meshes import Axes
 # The keys in a piece are a multiple of this, which suits every back end.
 _KEY_UNIT = 128
 
-T = TypeVar("T")
 Block = tuple[Array, Array]
 """A block's keys and values, or their gradients."""
 
@@ -39,7 +37,7 @@ def _largest_divisor(number: int, limit: int) -> int:
     return max(n for n in range(1, limit + 1) if number % n == 0)
 
 
-def _over_pieces(call: Call, step: Callable[[T, Tile], T], state: T) -> T:
+def _over_pieces[T](call: Call, step: Callable[[T, Tile], T], state: T) -> T:
     """Folds `step` over pieces of this device's keys, so that few are in flight at a time."""
     heads, (keys, key_heads) = call.shape[1], call.key.shape[1:3]
     across = _largest_divisor(key_heads, call.sequence_shards)

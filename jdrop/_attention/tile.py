@@ -6,7 +6,7 @@ array's layout is a string of them.
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ from jdrop._attention.spec import Scoring, Spec
 
 QUERIES, KEYS, WEIGHTS = "bthd", "bskd", "bhts"
 RESULT_LAYOUTS = Result._make((QUERIES, WEIGHTS, WEIGHTS))
-
-T = TypeVar("T")
 
 
 class Tile(NamedTuple):
@@ -90,7 +88,7 @@ class Tile(NamedTuple):
         return Cotangents(self.read(cotangents.out, QUERIES), rows)
 
 
-def repeat(count: int, step: Callable[[T, Array], T], state: T) -> T:
+def repeat[T](count: int, step: Callable[[T, Array], T], state: T) -> T:
     """Folds `step` over `range(count)`. A static count makes it differentiable."""
     if count == 1:
         return step(state, jnp.int32(0))

@@ -5,7 +5,7 @@ NNX's and Linen's modules inherit these, so an option is added here and nowhere 
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from jax import Array
@@ -23,11 +23,9 @@ from jdrop._variants.structured import channel_dropout, drop_path, recurrent_dro
 from jdrop._variants.tokens import token_dropout
 from jdrop._variants.zoneout import zoneout
 
-Inputs = TypeVar("Inputs")
-
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Operation(Layer, Generic[Inputs]):
+class Operation[Inputs](Layer):
     """A layer that is one call of a function `(key, inputs, rate, ...) -> (outputs, mask)`."""
 
     rate: ArrayLike

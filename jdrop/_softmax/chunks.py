@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,6 @@ CHUNK_LOGITS = 2**20
 # A chunk draws on at least this many evenly spaced runs of rows. If the compiler shards the
 # batch, as it may without any type showing it, every device then has a part of every chunk.
 _RUNS = 16
-
-_Carry = TypeVar("_Carry")
 
 
 class Chunk(NamedTuple):
@@ -71,9 +69,9 @@ def as_runs(x: Array, operands: object) -> Array:
     return x.reshape(runs, rows // runs, x.shape[-1])
 
 
-def for_each_chunk(
-    x: Array, classes: int, operands: object, step: Callable[[_Carry, Chunk], _Carry], carry: _Carry
-) -> _Carry:
+def for_each_chunk[Carry](
+    x: Array, classes: int, operands: object, step: Callable[[Carry, Chunk], Carry], carry: Carry
+) -> Carry:
     """Loops over the rows of `x`, in runs. If they do not divide, the first two chunks overlap."""
     runs, rows, width = x.shape
     most = max(_chunk_rows(width, classes) * _auto_devices(operands) // runs, 1)
@@ -81,7 +79,7 @@ def for_each_chunk(
     size = (rows + count - 1) // count if isinstance(rows, int) else jax.core.min_dim(rows, most)
     ends = jnp.asarray(rows, np.int32) - size * jnp.arange(count, dtype=np.int32)[::-1]
 
-    def body(carry: _Carry, end: Array) -> tuple[_Carry, None]:
+    def body(carry: Carry, end: Array) -> tuple[Carry, None]:
         start = jnp.maximum(end - size, 0)
         return step(carry, Chunk(start, size, end - start)), None
 

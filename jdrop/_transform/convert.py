@@ -3,18 +3,14 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 from jdrop._transform.bernoulli import SPLIT
 from jdrop._transform.listing import list_draws
 from jdrop._transform.rewrite import rewrite, warn_of_draws_left
 from jdrop._transform.tracing import CallTracer, check_callable
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-def convert(fn: Callable[P, R]) -> Callable[P, R]:
+def convert[**P, R](fn: Callable[P, R]) -> Callable[P, R]:
     """Makes every `jax.random.bernoulli` in `fn` draw jdrop's packed mask. Nothing else changes.
 
     Flax, Keras, Equinox, Haiku and Hugging Face's Flax models all drop through that function.

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from jdrop._core.meshes import AxisName
 from jdrop._core.switch import Switch
 from jdrop._dropout.dropout import dropout
 
-Tree = TypeVar("Tree")
-
 
 def _has_two_axes(path: str, leaf: Array) -> bool:
     return leaf.ndim >= 2
@@ -32,7 +30,7 @@ def _leaf_key(key: Array, path: KeyPath) -> Array:
     return key
 
 
-def drop_connect(
+def drop_connect[Tree](
     key: ArrayLike | None,
     params: Tree,
     rate: ArrayLike,

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -15,8 +14,6 @@ from jdrop._stream.cipher import coordinates, pick_word, random_words, words_at
 from jdrop._xla.barriers import compute_floats_once, in_own_kernel
 from jdrop._xla.lone_cpu import on_lone_cpu
 from jdrop._xla.words import WORD_COST
-
-Result = TypeVar("Result")
 
 _EVEN_ROW = 64
 
@@ -83,7 +80,7 @@ def index_in_each_thread(index: Array, row: ArrayLike) -> Array:
     return lax.sub(lax.add(index, row), row)
 
 
-def redraw_on_accelerators(multiply: Callable[[Array], Result], x: Array) -> Result:
+def redraw_on_accelerators[Result](multiply: Callable[[Array], Result], x: Array) -> Result:
     """Gives `multiply(x)`, which multiplies by noise that it draws.
 
     XLA (JAX 0.10 to 0.12) keeps the noise for the backward pass, at four bytes an element.

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jdrop._bindings import conversion, layers
-from jdrop._bindings.operations import Inputs, Operation
+from jdrop._bindings.operations import Operation
 from jdrop._core import checks
 
 
@@ -41,7 +41,7 @@ class Stochastic(layers.Layer, nn.Module, kw_only=True):
         sow_masks(self, masks)
 
 
-def run(
+def run[Inputs](
     operation: Operation[Inputs],
     module: Stochastic | nn.Dropout,
     inputs: Inputs,

@@ -12,14 +12,14 @@ from jdrop._bindings import conversion
 from jdrop._bindings.control import NO_CONTROL, Change, Only, Path, Request
 from jdrop._bindings.conversion import Kind, Options
 from jdrop._core import checks
-from jdrop.nnx._convert import NNX, Model, convert_in_place, hidden_sites, modules
+from jdrop.nnx._convert import NNX, convert_in_place, hidden_sites, modules
 from jdrop.nnx._layer import Stochastic, own_stream
 from jdrop.nnx._stand_ins import Bridge, ControlledAttention
 
 Streams = nnx.Rngs | nnx.RngStream | None
 
 
-def _view(model: Model, request: Request, rngs: Streams = None) -> Model:
+def _view[Model](model: Model, request: Request, rngs: Streams = None) -> Model:
     if not modules(model):
         raise TypeError(
             f"model must be an nnx.Module, or a tuple, list or dict of them; got "
@@ -76,7 +76,7 @@ def _give_streams(layers: Sequence[tuple[Path, Any]], rngs: Streams) -> None:
             layer.rngs = nnx.data(stream.split(stack) if stack else stream)
 
 
-def with_dropout(
+def with_dropout[Model](
     model: Model,
     *,
     rate: ArrayLike | None = None,
@@ -116,7 +116,7 @@ def with_dropout(
     return _view(model, Request(Change.of(rate, scale, off), only), rngs)
 
 
-def with_masks(model: Model, *, only: Only | None = None) -> Model:
+def with_masks[Model](model: Model, *, only: Only | None = None) -> Model:
     """A view of a model whose layers sow their masks, for `nnx.capture` to collect.
 
     It reaches the layers that `with_dropout` does. Each call that may drop adds a `PackedMask` to

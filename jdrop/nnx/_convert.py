@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from flax import nnx
 
@@ -15,8 +15,6 @@ from jdrop.linen._interceptor import Plan
 from jdrop.nnx._attention import attention_fn
 from jdrop.nnx._dropout import Dropout
 from jdrop.nnx._stand_ins import Bridge, ControlledAttention
-
-Model = TypeVar("Model")
 
 NNX = conversion.Api(
     nnx.Dropout,
@@ -75,7 +73,7 @@ def _has_layers(graphdef: nnx.GraphDef) -> bool:
     return nnx.Dropout in types or nnx.MultiHeadAttention in types
 
 
-def convert(
+def convert[Model](
     model: Model,
     *,
     axis_name: AxisName = None,

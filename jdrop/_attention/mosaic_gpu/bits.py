@@ -4,8 +4,6 @@ A word holds 32 columns of one row. The eight of them that one thread owns share
 Hopper can turn several bits of one byte into predicates at once.
 """
 
-from typing import TypeVar
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,10 +13,8 @@ from jdrop._attention.mosaic_gpu.slab import KEYS, QUERIES, Slab
 from jdrop._stream.decision import mask_words
 from jdrop._stream.packing import WORD, packed_axis, split_bits
 
-Column = TypeVar("Column", int, Array)
 
-
-def place(column: Column) -> Column:
+def place[Column: (int, Array)](column: Column) -> Column:
     """The bit of its word that holds a column: bits 1 and 2 of its number swap with 3 and 4."""
     return (column & 1) | ((column & 6) << 2) | ((column >> 2) & 6)
 

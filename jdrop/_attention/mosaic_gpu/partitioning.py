@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +15,6 @@ from jdrop._attention.back_end import Call, Cotangents, Gradients, Origin, Resul
 from jdrop._attention.spec import Scoring
 from jdrop._core import meshes
 
-T = TypeVar("T")
 Roles = tuple[str | None, ...]
 """A name for each of an array's axes that may be split. Axes of one name are split alike."""
 Flat = Callable[..., list[Array]]
@@ -102,7 +101,7 @@ def _roles(tree: Any) -> list[Roles]:
     return [of_field(path, x) for path, x in jax.tree.leaves_with_path(tree)]
 
 
-def _on_shards(run: Callable[..., T], like: T, call: Call, *others: Any) -> T:
+def _on_shards[T](run: Callable[..., T], like: T, call: Call, *others: Any) -> T:
     """`run(call, *others)`, whose result has the structure and shapes of `like`."""
     origin, (examples, heads, _, _) = call.origin or Origin(), call.shape
     # A shard learns where it lies from its part of these.

@@ -7,7 +7,6 @@ weight, such as the dropout mask, is made for one slab of rows at a time.
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +18,6 @@ from jdrop._attention.mosaic_gpu.tuning import BLOCK
 
 QUERIES, KEYS = -2, -1
 _SLAB_BYTES = 300_000_000
-
-T = TypeVar("T")
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -68,7 +65,7 @@ def _budget(call: Call) -> int:
     return max(_SLAB_BYTES, call.query.nbytes)
 
 
-def over_slabs(run: Callable[[Slab], T], call: Call, row_axis: int, bytes_a_weight: float) -> T:
+def over_slabs[T](run: Callable[[Slab], T], call: Call, row_axis: int, bytes_a_weight: float) -> T:
     """Stacks each slab's results. `bytes_a_weight` is summed over examples and heads."""
     whole = Slab(call.shape, row_axis, round_up(call.shape[row_axis], BLOCK))
     bytes_a_block = BLOCK * call.shape[whole.column_axis] * bytes_a_weight

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from jdrop._attention.score_fn import Positions
 from jdrop._attention.spec import Range, Spec, Visibility
 from jdrop._attention.tile import KEYS, QUERIES, WEIGHTS, Tile, repeat
 from jdrop._core import meshes
-
-T = TypeVar("T")
 
 
 class Grid(NamedTuple):
@@ -106,7 +104,7 @@ class Grid(NamedTuple):
 
         return Positions(*map(along, WEIGHTS, self.call.origin or Origin()))
 
-    def over_rows(self, step: Callable[[T, Tile], T], state: T) -> T:
+    def over_rows[T](self, step: Callable[[T, Tile], T], state: T) -> T:
         """Folds `step` over the bands of rows, each a tile that spans all keys."""
         counts = {axis: self.count(axis) for axis in "bht" if self.count(axis) > 1}
 
@@ -123,7 +121,7 @@ class Grid(NamedTuple):
 
         return repeat(math.prod(counts.values()), at, state)
 
-    def over_keys(self, rows: Tile, step: Callable[[T, Tile], T], state: T) -> T:
+    def over_keys[T](self, rows: Tile, step: Callable[[T, Tile], T], state: T) -> T:
         """Folds `step` over a band's visible tiles. A static window also shortens the loop."""
         count, width = self.count("s"), self.size["s"]
         if count == 1:
@@ -156,7 +154,7 @@ class Grid(NamedTuple):
         part = jax.tree.map(tile.read, dataclasses.replace(seen, mask=None))
         return dataclasses.replace(part, mask=jax.tree.map(band.read, seen.mask))
 
-    def _unless_hidden(self, tile: Tile, step: Callable[[T, Tile], T], state: T) -> T:
+    def _unless_hidden[T](self, tile: Tile, step: Callable[[T, Tile], T], state: T) -> T:
         """`step(state, tile)`, or `state` if no query in the tile sees any of its keys."""
         may_see = self._visibility_here(tile).may_see(self.ends(tile, "t"), self.ends(tile, "s"))
         if may_see is None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 from jax import lax
@@ -11,8 +10,6 @@ from jdrop._attention.back_end import Call
 from jdrop._attention.xla.grid import Grid
 from jdrop._core import meshes
 from jdrop._stream.packing import WORD, packed_axis
-
-T = TypeVar("T")
 
 # The weights in a tile. A CPU's should stay in its cache, and an accelerator's fill the device.
 CPU_TILE, ACCELERATOR_TILE = 2**20, 2**27
@@ -96,7 +93,7 @@ def for_cpu(call: Call) -> Grid:
     return Grid.of(call, (batch, key_heads * group, height, width), on_cpu=True)
 
 
-def on_each_platform(call: Call, run: Callable[[Grid], T]) -> T:
+def on_each_platform[T](call: Call, run: Callable[[Grid], T]) -> T:
     """Calls `run` with the grid for the platform that the program is compiled for."""
     return lax.platform_dependent(
         cpu=lambda: run(for_cpu(call)), default=lambda: run(for_accelerator(call))
