@@ -136,6 +136,31 @@ def _on_arrays(signature: _Signature, abstract: bool) -> _OnArrays:
     return converted
 
 
+@jax.tree_util.register_static
+class _Ticket:
+    """Stands for a trace in JAX's caches, which would keep the trace's constants alive."""
+
+
+def _remembering(signature: _Signature, abstract: bool) -> Callable[[list[Any]], Traced]:
+    """Traces calls of one signature. JAX keeps the traces, by types and by its configuration."""
+    fn = _on_arrays(signature, abstract)
+    traces: dict[_Ticket, Traced] = {}
+
+    # It computes nothing. Calling it finds a trace several times as fast as `make_jaxpr` does.
+    @jax.jit
+    def find(*arrays: Array) -> _Ticket:
+        traces[ticket := _Ticket()] = _trace(fn, list(arrays))._replace(arrays=[])
+        return ticket
+
+    def trace(arrays: list[Any]) -> Traced:
+        if abstract or not arrays or any(isinstance(x, jax.core.Tracer) for x in arrays):
+            return _trace(fn, arrays, to_convert=not abstract)
+        with tracing():
+            return traces[find(*arrays)]._replace(arrays=arrays)
+
+    return trace
+
+
 class CallTracer:
     """Traces calls, and remembers the traces for as long as it lives.
 
@@ -145,8 +170,7 @@ class CallTracer:
 
     def __init__(self, *, abstract: bool = False) -> None:
         self._abstract = abstract
-        # JAX keeps each function's traces, by the arrays' types and by its own configuration.
-        self._remembered = functools.lru_cache(_on_arrays)
+        self._remembered = functools.lru_cache(_remembering)
 
     def _is_input(self, leaf: object) -> bool:
         return _is_array(leaf) or (self._abstract and isinstance(leaf, jax.ShapeDtypeStruct))
@@ -160,10 +184,11 @@ class CallTracer:
         call, arrays = _Skeleton.of((fn, tuple(args), kwargs), self._is_input)
         try:
             signature = _Signature(call, (call.tree, *map(_fingerprint, call.leaves)))
-            on_arrays = self._remembered(signature, self._abstract)
+            trace = self._remembered(signature, self._abstract)
         except TypeError:
             on_arrays = _on_arrays(_Signature(call, None), self._abstract)
-        return _trace(on_arrays, arrays, to_convert=not self._abstract)
+            return _trace(on_arrays, arrays, to_convert=not self._abstract)
+        return trace(arrays)
 
 
 def trace_rule(rule: Callable[..., Any], args: Sequence[Any]) -> Traced:
