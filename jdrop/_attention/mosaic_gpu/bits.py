@@ -63,12 +63,21 @@ def _stream_words(dropout: Dropout, origin: Origin, slab: Slab, axis: int) -> Ar
     return (low >> shift) | (high << 1 << (WORD - 1 - shift))
 
 
+def runs_along_rows(dropout: Dropout, slab: Slab) -> bool:
+    """Whether `draw` gives `(B, H, rows / 32, columns)`, the words that the other kernels read.
+
+    Reading those takes the keys' kernel longer, so a mask that all heads share is transposed.
+    """
+    return packed_axis(dropout.shape) == slab.row_axis == KEYS and dropout.shape[:2] != (1, 1)
+
+
 def draw(dropout: Dropout, origin: Origin, slab: Slab) -> Array:
     """The words of a slab's part of the dropout mask."""
     axis = packed_axis(dropout.shape)
     words = _stream_words(dropout, origin, slab, axis)
-    if axis == slab.column_axis:
-        return slab.rows_first(_reorder(words)).mT
+    if axis == slab.column_axis or runs_along_rows(dropout, slab):
+        # Where the kernels' words are the same, XLA draws them once for all.
+        return _reorder(words).mT if axis == KEYS else _reorder(words)
 
     words = lax.optimization_barrier(words)  # Or each of its 32 readers would run the cipher.
     bits = lax.collapse(split_bits(words, axis), axis + 4, axis + 6)

@@ -30,11 +30,18 @@ class Form(enum.Enum):
     COLUMN = enum.auto()
     WEIGHT = enum.auto()
     BIT = enum.auto()
+    BIT_OF_ROWS = enum.auto()
+    """A bit for each weight too, but a word holds 32 rows of one column."""
 
 
 def along_rows(x: Array, columns: int) -> Array:
     """A tile from a value for each row."""
     return lax.broadcast_in_dim(x, (ROWS, columns), [0])
+
+
+def along_columns(x: Array) -> Array:
+    """A tile from a value for each column."""
+    return lax.broadcast_in_dim(x, (ROWS, *x.shape), [1])
 
 
 def _iota(axis: int, columns: int) -> Array:
@@ -68,6 +75,17 @@ def _unpack(words: Ref, first_row: Array) -> Array:
         own = lax.shift_right_logical(along_rows(word, _STRIP), places & ~7)
         parts += [own & (1 << ((places & 7) + bits.place(i))) for i in range(0, WORD, _STRIP)]
     return lax.concatenate(parts, 1)
+
+
+def _unpack_rows(words: Ref, warpgroup: Array) -> Array:
+    """`_unpack` for words that run along the rows. A warpgroup's rows take two words a column."""
+    columns = words.shape[1]
+    first, second = (
+        along_columns(plgpu.load(words.at[2 * warpgroup + i], layout=EACH_COLUMN)) for i in (0, 1)
+    )
+    # Only from an iota of its own does the compiler see that a thread's rows share their word.
+    own = lax.select(_iota(0, columns) < WORD, first, second)
+    return own & lax.concatenate([1 << bits.place(_iota(0, _STRIP))] * (columns // _STRIP), 1)
 
 
 def where_set(flags: Array, x: Array) -> Array:
@@ -104,8 +122,8 @@ class Operand:
         return cls(x.reshape(*x.shape[:2], -1), form, is_bool)
 
     @classmethod
-    def of_words(cls, words: Array, is_bool: bool = False) -> "Operand":
-        return cls(lax.bitcast_convert_type(words, np.int32), Form.BIT, is_bool)
+    def of_words(cls, words: Array, form: Form = Form.BIT, is_bool: bool = False) -> "Operand":
+        return cls(lax.bitcast_convert_type(words, np.int32), form, is_bool)
 
     @property
     def is_streamed(self) -> bool:
@@ -116,17 +134,24 @@ class Operand:
         """The shared memory that a streamed operand needs."""
         if self.form == Form.WEIGHT:
             return matrices((tuning.stages, BLOCK, tuning.columns), self.data.dtype, tuning.columns)
-        shape = (tuning.columns // WORD, BLOCK) if self.form == Form.BIT else (tuning.columns,)
+        shape = {
+            Form.BIT: (tuning.columns // WORD, BLOCK),
+            Form.BIT_OF_ROWS: (BLOCK // WORD, tuning.columns),
+            Form.COLUMN: (tuning.columns,),
+        }[self.form]
         return plgpu.SMEM((tuning.stages, *shape), self.data.dtype)
 
     def source(self, example: Array, head: Array, block: Array, tile: Array, columns: int) -> Ref:
         """A streamed operand's part for one tile of one block."""
         at, rows = entry(self.data, example, head), pl.ds(block * BLOCK, BLOCK)
+        part = pl.ds(tile * columns, columns)
         if self.form == Form.BIT:
             return self.data.at[*at, pl.ds(tile * (columns // WORD), columns // WORD), rows]
-        if self.form == Form.WEIGHT:
-            return self.data.at[*at, rows, pl.ds(tile * columns, columns)]
-        return self.data.at[*at, pl.ds(tile * columns, columns)]
+        if self.form == Form.BIT_OF_ROWS:
+            return self.data.at[*at, pl.ds(block * (BLOCK // WORD), BLOCK // WORD), part]
+        return (
+            self.data.at[*at, rows, part] if self.form == Form.WEIGHT else self.data.at[*at, part]
+        )
 
     def read_fixed(self, example: Array, head: Array, first_row: Array, columns: int) -> Array:
         """The scalar or the tile of an operand that is not streamed."""
@@ -140,11 +165,12 @@ class Operand:
         """A warpgroup's tile, from what `source` was copied to."""
         if self.form == Form.BIT:
             return self._typed(_unpack(buffer, warpgroup * ROWS))
+        if self.form == Form.BIT_OF_ROWS:
+            return _unpack_rows(buffer, warpgroup)
         if self.form == Form.WEIGHT:
             rows = buffer.at[pl.ds(warpgroup * ROWS, ROWS)]
             return plgpu.load(rows, layout=TILE).astype(np.float32)
-        values = plgpu.load(buffer, layout=EACH_COLUMN)
-        return self._typed(lax.broadcast_in_dim(values, (ROWS, *values.shape), [1]))
+        return self._typed(along_columns(plgpu.load(buffer, layout=EACH_COLUMN)))
 
     def _typed(self, x: Array) -> Array:
         return x != 0 if self.is_bool else x

@@ -12,15 +12,18 @@ from jax import Array, ShapeDtypeStruct, lax
 from jdrop._attention.back_end import Call, Cotangents, Gradients, Origin, Result
 from jdrop._attention.mosaic_gpu import bits, kernels, schedule
 from jdrop._attention.mosaic_gpu.kernels import Operands, Rows
-from jdrop._attention.mosaic_gpu.operands import Operand
+from jdrop._attention.mosaic_gpu.operands import Form, Operand
 from jdrop._attention.mosaic_gpu.slab import KEYS, QUERIES, Slab, join, over_slabs, round_up
 from jdrop._attention.mosaic_gpu.sweep import Block, Inputs, Outputs, launch
-from jdrop._attention.mosaic_gpu.tuning import BLOCK, Tuning, Tunings, choose
+from jdrop._attention.mosaic_gpu.tuning import BLOCK, Tuning, choose
 from jdrop._attention.spec import Scoring, Spec
 from jdrop._core import meshes
+from jdrop._stream.packing import packed_axis
 
 # A tiled copy moves whole groups of this many rows.
 _COPIED_ROWS = 8
+# The backward pass reuses a mask with up to this many bits for each number in the query.
+_KEPT_BITS = 32
 
 
 def _padded(x: Array) -> Array:
@@ -45,7 +48,7 @@ def _keys_and_values(call: Call) -> tuple[Array, Array]:
     return key, value
 
 
-def _bytes_a_weight(call: Call, row_axis: int) -> float:
+def _bytes_a_weight(call: Call) -> float:
     """Roughly what a slab needs for one query and one key, over all examples and heads."""
     examples, heads, _, _ = call.shape
     needed = 0.0
@@ -53,8 +56,8 @@ def _bytes_a_weight(call: Call, row_axis: int) -> float:
         needed += examples * heads * 16 / BLOCK**2
     if call.dropout is not None:
         masks = math.prod(map(min, call.dropout.shape[:2], (examples, heads)))
-        # The keys' kernel needs the words twice: as they are drawn, and transposed.
-        needed += masks / (8 if row_axis == QUERIES else 4)
+        # Words that are packed along another axis are held twice: as drawn, and packed again.
+        needed += masks / (8 if packed_axis(call.dropout.shape) == KEYS else 4)
     return needed
 
 
@@ -74,7 +77,8 @@ def _run(
     kinds = schedule.classify(parts.spec.visibility, origin, slab, tuning.columns)
     operands = jax.tree.map(lambda x: Operand.of(x, slab), parts)
     if dropout is not None:
-        operands = operands._replace(keep=Operand.of_words(bits.draw(dropout, origin, slab)))
+        form = Form.BIT_OF_ROWS if bits.runs_along_rows(dropout, slab) else Form.BIT
+        operands = operands._replace(keep=Operand.of_words(bits.draw(dropout, origin, slab), form))
     starts = jnp.stack([jnp.asarray(start, np.int32) for start in (*origin, slab.start)])
     inputs = Inputs(*matrices, operands, None if kinds is None else schedule.arrange(kinds), starts)
     # The fast `tanh` is too coarse for soft-capping. Nothing else loses by the fast functions.
@@ -106,15 +110,15 @@ def _vectors(slab: Slab, count: int) -> tuple[ShapeDtypeStruct, ...]:
     return (ShapeDtypeStruct((*slab.shape[:2], slab.rows), np.float32),) * count
 
 
-def forward(call: Call, tunings: Tunings | None = None) -> Result:
-    tuning = (tunings or choose(call)).forward
+def forward(call: Call) -> Result:
+    tuning = choose(call).forward
     query, (key, value) = _padded(call.query), _keys_and_values(call)
 
     def run(slab: Slab) -> Outputs:
         outputs = Outputs((_like(query, slab, value.shape[-1]),), _vectors(slab, 2))
         return _run(kernels.forward, call, slab, tuning, ((query,), (key, value)), outputs)
 
-    (out,), vectors, _ = over_slabs(run, call, QUERIES, _bytes_a_weight(call, QUERIES))
+    (out,), vectors, _ = over_slabs(run, call, QUERIES, _bytes_a_weight(call))
     length = call.shape[QUERIES]
     largest, total = (join(x, 2, length)[..., None] for x in vectors)
     return Result(join(out, 1, length), largest, total)
@@ -144,21 +148,17 @@ def _live_queries(call: Call, result: Result) -> Array:
 
 
 def _drawn_again(call: Call, rows: Rows) -> tuple[Call, Rows]:
-    """Stops XLA from keeping the forward pass's words until the backward pass, in every layer."""
+    """Stops XLA from keeping many words from the forward pass to the backward, in every layer."""
     if call.dropout is None:
+        return call, rows
+    if math.prod(map(min, call.dropout.shape, call.shape)) <= _KEPT_BITS * call.query.size:
         return call, rows
     key, rows = lax.optimization_barrier((call.dropout.key, rows))
     return dataclasses.replace(call, dropout=dataclasses.replace(call.dropout, key=key)), rows
 
 
-def backward(
-    call: Call,
-    result: Result,
-    cotangents: Cotangents,
-    wanted: Scoring,
-    tunings: Tunings | None = None,
-) -> Gradients:
-    tunings = tunings or choose(call)
+def backward(call: Call, result: Result, cotangents: Cotangents, wanted: Scoring) -> Gradients:
+    tunings = choose(call)
     examples, heads, queries, keys = call.shape
     call, rows = _drawn_again(call, _rows(call, result, cotangents))
     by_query = _padded(_live_queries(call, result)), _padded(cotangents.out)
@@ -181,9 +181,9 @@ def backward(
         return _run(kernels.keys, call, slab, tunings.keys, (by_key, by_query), outputs, rows)
 
     for_bias = 0 if wanted.bias is None else 4 * examples * heads
-    needed = _bytes_a_weight(call, QUERIES) + for_bias
+    needed = _bytes_a_weight(call) + for_bias
     (d_query,), d_scales, d_bias = over_slabs(for_queries, call, QUERIES, needed)
-    (d_key, d_value), _, _ = over_slabs(for_keys, call, KEYS, _bytes_a_weight(call, KEYS))
+    (d_key, d_value), _, _ = over_slabs(for_keys, call, KEYS, _bytes_a_weight(call))
     if d_bias is not None:
         d_bias = d_bias.sum(0) if d_bias.shape[QUERIES] == 1 else join(d_bias, 2, queries)
     d_scale = join(d_scales[0], 2, queries).sum() if d_scales else None

@@ -20,6 +20,7 @@ except importlib.metadata.PackageNotFoundError:
 from benchmarks import traffic
 from benchmarks.gpu import machine_code
 from benchmarks.gpu.machine_code import KERNELS, both_passes
+from benchmarks.h100 import ciphers
 
 dropping = functools.partial(both_passes, dropout_rate=0.1)
 # Each compiler gives other figures, for Flax too. docs/gpu.md has both versions'.
@@ -144,3 +145,8 @@ def test_under_shard_map_vmap_and_remat():
     split = jax.shard_map(jax.vmap(jax.grad(jax.checkpoint(loss))), mesh=mesh, **specs)
     x = jax.ShapeDtypeStruct((4, 1, 128, 2, 64), "bfloat16", sharding=NamedSharding(mesh, jax.P()))
     assert "mosaic_gpu" in jax.jit(split).lower(x).compile().as_text()
+
+
+@pytest.mark.parametrize(("tokens", "draws"), [(1024, 1), (4096, 2)])
+def test_the_three_kernels_share_the_masks_words(tokens, draws):
+    assert ciphers(traffic.measure(dropping, KEY, *arrays(tokens, 64)).text) == draws

@@ -113,22 +113,23 @@ class TestKernels(BackEndSuite):
         sizes = ONE_HEAD | {"heads": 2, "queries": 150, "keys": 140, "value_depth": 128}
         self.assert_matches(self.operands(depth=depth, **sizes), **options)
 
-    @pytest.mark.parametrize("bias_shape", [(300, 270), (270,)])
-    def test_several_slabs(self, patch, bias_shape):
+    @pytest.mark.parametrize(("bias_shape", "heads"), [((300, 270), 1), ((270,), 2)])
+    def test_several_slabs(self, patch, bias_shape, heads):
         patch(slab, "_budget", lambda call: 1)
-        args = [*self.operands(queries=300, keys=270, **ONE_HEAD), normal(*bias_shape)]
+        sizes = ONE_HEAD | {"heads": heads, "queries": 300, "keys": 270}
+        args = [*self.operands(**sizes), normal(*bias_shape)]
         self.assert_matches(args, local_window_size=(150, 20), score_fn=soft_cap)
 
-    def test_every_weight_has_the_streams_decision(self):
+    @pytest.mark.parametrize("heads", [1, 2])
+    def test_every_weight_has_the_streams_decision(self, heads):
         # With equal weights and one-hot operands, each decision has an entry of its own.
-        zeros, ones = np.zeros((1, 128, 1, 128), self.dtype), np.eye(128, dtype=self.dtype)
-        ones = ones.reshape(zeros.shape)
-        attend = functools.partial(self.attention, zeros, zeros)
-        out, pull_back = jax.vjp(attend, ones)
-        keep = dense(*map(np.float32, (zeros, zeros, ones)))[0, :, 0] > 0
+        ones = np.eye(128, dtype=self.dtype).reshape(1, 128, 1, 128).repeat(heads, 2)
+        zeros = np.zeros_like(ones)
+        out, pull_back = jax.vjp(functools.partial(self.attention, zeros, zeros), ones)
+        keep = np.asarray(dense(*map(np.float32, (zeros, zeros, ones)))[0] > 0)
         assert 0.7 < keep.mean() < 0.8
-        np.testing.assert_array_equal(out[0, :, 0] > 0, keep)
-        np.testing.assert_array_equal(pull_back(ones)[0][0, :, 0] > 0, keep.T)
+        np.testing.assert_array_equal(out[0] > 0, keep)
+        np.testing.assert_array_equal(pull_back(ones)[0][0] > 0, keep.T)
 
     @pytest.mark.usefixtures("standard_promotion")
     @pytest.mark.parametrize("library", ["nnx", "linen"])

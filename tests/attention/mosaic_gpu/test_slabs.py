@@ -39,14 +39,17 @@ def test_the_words_are_the_streams(shape, axis, box, row_axis):
     origin = Origin(*np.int32(shape) - np.int32(box))
     start = 128 if box[row_axis] > 128 else 0
 
+    dropout = Dropout(jax.random.key_data(KEY), np.float32(0.3), np.float32(1), shape)
+
     def draw(origin, start):
-        dropout = Dropout(jax.random.key_data(KEY), np.float32(0.3), np.float32(1), shape)
         return bits.draw(dropout, origin, Slab(box, row_axis, 256, start))
 
     mask = np.asarray(jdrop.draw_mask(KEY, shape, 0.3).unpack())
     want = mask[tuple(slice(first, None) for first in origin)]
     want = (want if row_axis == QUERIES else want.swapaxes(2, 3))[:, :, start : start + 256]
     got = unpacked(jax.jit(draw)(origin, np.int32(start)))
+    if bits.runs_along_rows(dropout, Slab(box, row_axis, 256)):
+        got = got.swapaxes(2, 3)
     np.testing.assert_array_equal(got[:, :, : want.shape[2], : want.shape[3]], want)
 
 
