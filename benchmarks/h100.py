@@ -1,5 +1,7 @@
 """Compiles each operation and its peer for an H100 without one. It times nothing.
 
+    JAX_PLATFORMS=cpu python -m benchmarks.h100
+
 It needs `pip install "jax[cuda13]==0.11.2" flax optax`, about 5 GB.
 """
 
@@ -9,14 +11,11 @@ import re
 from pathlib import Path
 
 import jax
+import optax
 
-jax.config.update("jax_platforms", "cpu")
-
-import optax  # noqa: E402
-
-import jdrop  # noqa: E402
-from benchmarks import attention, peers, traffic  # noqa: E402
-from benchmarks.timing import KEY, RATE, both_passes, row, table  # noqa: E402
+import jdrop
+from benchmarks import attention, peers, traffic
+from benchmarks.timing import KEY, RATE, both_passes, row, table
 
 
 def half(*shape):

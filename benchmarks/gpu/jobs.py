@@ -1,6 +1,7 @@
 """Runs each job in a process of its own, so that one that hangs or crashes costs no other."""
 
 import contextlib
+import fcntl
 import json
 import os
 import signal
@@ -12,6 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
+# The variables that give a job the file to lock, and the seconds that its turn may take.
+LOCK, TURN = "JDROP_DEVICE_LOCK", "JDROP_DEVICE_TURN"
 _MARK = "result: "
 
 
@@ -32,6 +35,23 @@ def report(name, value):
     print(_MARK + json.dumps([name, value]), flush=True)
 
 
+def report_time(number, case, contender, seconds):
+    """One cell of a table, in its row of this `number`. `seconds` may say why there are none."""
+    report(json.dumps([number, case, contender]), seconds)
+
+
+@contextlib.contextmanager
+def device(*, alone):
+    """Jobs compile and check side by side, but one that times has the device to itself.
+
+    It is ended if it keeps the others waiting for too long.
+    """
+    with open(os.environ[LOCK]) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        signal.alarm(int(os.environ[TURN]) if alone else 0)
+        yield
+
+
 def run(arguments, seconds, deadline=float("inf")):
     """Runs Python with `arguments` for `seconds` at most, and not past `deadline`."""
     seconds = min(seconds, deadline - time.monotonic())
@@ -49,7 +69,8 @@ def run(arguments, seconds, deadline=float("inf")):
             start_new_session=True,
         )
         try:
-            failure = "failed" if process.wait(seconds) else None
+            endings = {0: None, -signal.SIGALRM: "timed out"}
+            failure = endings.get(process.wait(seconds), "failed")
         except subprocess.TimeoutExpired:
             failure = "timed out"
         finally:

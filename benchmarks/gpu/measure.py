@@ -1,170 +1,105 @@
-"""One job in JAX: `python -m benchmarks.gpu.measure JOB CONTENDER [--rehearse]`."""
+"""One job in JAX: `python -m benchmarks.gpu.measure JOB [--part NUMBER COUNT] [--rehearse]`."""
 
 import argparse
 import functools
-import sys
+import itertools
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-import jdrop
-import jdrop.nnx
-from benchmarks import core, timing
-from benchmarks.gpu import plan
-from benchmarks.gpu.jobs import report
-from benchmarks.gpu.plan import RATE
-from benchmarks.timing import KEY, ON_CPU, both_passes, jitted
-
-KERNEL = functools.partial(jdrop.nnx.attention_fn, implementation="mosaic_gpu")
+from benchmarks import timing
+from benchmarks.gpu import jobs, plan, races
+from benchmarks.timing import ON_CPU
 
 
-def cudnn(query, key, value, *, is_causal=False, **_):
-    """`jax.nn` has no dropout. A rehearsal has no cuDNN either."""
-    implementation = "xla" if ON_CPU else "cudnn"
-    return jax.nn.dot_product_attention(
-        query, key, value, is_causal=is_causal, implementation=implementation
-    )
-
-
-ATTENTION_FNS = {
-    "kernel": KERNEL,
-    "kernel, no dropout": functools.partial(KERNEL, deterministic=True),
-    "default": jdrop.nnx.attention_fn,
-    "Flax": nnx.dot_product_attention,
-    "cuDNN, no dropout": cudnn,
-}
-
-
-def report_time(name, make_contender):
-    """A case that raises, as for lack of memory, leaves the later ones to run."""
-    try:
-        contender = make_contender()
-        if "--only-compile" in sys.argv:
-            contender.func.lower(*contender.args).compile()
-        elif ON_CPU:
-            report(name, timing._time(contender, 1))
+def compiled(makers, report):
+    """The contenders that compile. Tracing holds Python's lock, but compiling does not."""
+    pending, ready = {}, {}
+    with ThreadPoolExecutor() as pool:
+        for name, make in makers.items():
+            report(name, "failed")  # Until it has a time.
+            try:
+                contender = make()
+                lowered = contender.func.lower(*contender.args)
+                pending[name] = contender, pool.submit(lowered.compile)
+            except Exception:
+                traceback.print_exc()
+    for name, (contender, program) in pending.items():
+        if error := program.exception():
+            traceback.print_exception(error)
         else:
-            report(name, timing.race({name: contender})[name])
+            ready[name] = functools.partial(program.result(), *contender.args)
+            vars(ready[name]).update(vars(contender))
+    return ready
+
+
+def race(contenders, report):
+    """A race that raises, as for lack of memory, leaves the later ones to run."""
+    try:
+        if ON_CPU:
+            times = {name: timing._time(contender, 1) for name, contender in contenders.items()}
+        else:
+            times = timing.race(contenders)
     except Exception:
         traceback.print_exc()
-        report(name, "failed")
+        return
+    for name, seconds in times.items():
+        report(name, seconds)
 
 
-def normal(shape, count):
-    return [jax.random.normal(jax.random.key(seed), shape, "bfloat16") for seed in range(count)]
+def run_races(cases):
+    with jobs.device(alone=False):
+        reports = [functools.partial(jobs.report_time, n, label) for n, (label, _) in cases]
+        fields = list(map(compiled, [makers for _, (_, makers) in cases], reports))
+    with jobs.device(alone=True):
+        # The others are first timed alone, so that a kernel that hangs cannot cost their results.
+        for contenders, report in zip(fields, reports, strict=True):
+            others = {name: run for name, run in contenders.items() if "kernel" not in name}
+            if others and len(others) < len(contenders):
+                for name, run in others.items():
+                    timing._time(run, 1)
+                    report(name, timing._time(run, 1) / getattr(run, "runs", 1))
+        for contenders, report in zip(fields, reports, strict=True):
+            race(contenders, report)
 
 
-def dropout(contender, rehearsal):
-    function = {"jdrop": core.ours, "floor": core.floor}.get(contender, core.flaxs)
-    key = timing.FAST_KEYS["rbg"] if "rbg" in contender else KEY
-    for shape in plan.dropout_shapes(rehearsal):
-        make = functools.partial(jitted, both_passes(function), key, *normal(shape, 2))
-        report_time(plan.label(shape), make)
-
-
-def attention_passes(contender, case):
-    """Both passes with a decision for each weight, as in PyTorch, and their arguments."""
-    *operands, cotangent = normal(case[:4], 4)
-    options = {"dropout_rate": RATE, "broadcast_dropout": False, "is_causal": case[4]}
-
-    def attend(key, operands):
-        return ATTENTION_FNS[contender](*operands, dropout_rng=key, **options)
-
-    return both_passes(attend), KEY, operands, cotangent
-
-
-def attention(contender, rehearsal):
-    for case in plan.attention_cases(rehearsal):
-        report_time(plan.label(case), functools.partial(jitted, *attention_passes(contender, case)))
-
-
-def step(contender, rehearsal):
-    from benchmarks.steps import training_step
-    from examples.transformer import KINDS, Transformer
-
-    layer = nnx.Dropout if contender == "Flax" else jdrop.nnx.Dropout
-    KINDS[contender] = layer, ATTENTION_FNS[contender]
-    for sizes in plan.step_sizes(rehearsal):
-        examples, tokens, heads, layers = sizes
-        shape = {"context": tokens, "width": 64 * heads, "heads": heads, "layers": layers}
-        model = Transformer(256, dropout=contender, rate=RATE, rngs=nnx.Rngs(0, dropout=1), **shape)
-        nnx.update(model, jax.tree.map(jnp.bfloat16, nnx.state(model, nnx.Param)))
-        model.tokens.dtype = model.positions.dtype = jnp.bfloat16
-        inputs = jax.random.randint(KEY, (examples, tokens), 0, 256)
-        report_time(plan.label(sizes), functools.partial(training_step, model, inputs))
-
-
-def agreement(_, rehearsal):
+def agreement(rehearsal):
     """A race shows under load: with every multiprocessor busy, runs must agree bit for bit."""
-    case = plan.attention_cases(rehearsal)[-1]
-    (ours, *args), (theirs, *_) = (attention_passes(name, case) for name in ("kernel", "default"))
-    run = jax.jit(ours)
-    first = jax.tree.leaves(run(*args))
-    for got, want in zip(first, jax.tree.leaves(jax.jit(theirs)(*args)), strict=True):
-        got, want = np.float32(got), np.float32(want)
-        assert np.linalg.norm(got - want) < 0.02 * np.linalg.norm(want)
-    for _ in range(1 if rehearsal else 50):
-        assert all(map(jnp.array_equal, first, jax.tree.leaves(run(*args))))
-
-
-def tuning(contender, rehearsal):
-    from jdrop._attention.back_end import Call, Cotangents, Dropout
-    from jdrop._attention.mosaic_gpu import passes
-    from jdrop._attention.mosaic_gpu.tuning import Tunings, choose
-    from jdrop._attention.spec import Scoring, Spec, Visibility
-
-    def changed(chosen):
-        return {
-            "as chosen": chosen,
-            "other width": chosen._replace(columns=192 - chosen.columns),
-            "other depth of queue": chosen._replace(stages=6 - chosen.stages),
-            "other turn-taking": chosen._replace(take_turns=not chosen.take_turns),
-        }[contender]
-
-    def backward(field, tunings, *args):
-        # XLA removes the kernel whose results are not used.
-        return getattr(passes.backward(*args, Scoring(None), tunings), field)
-
-    for case in plan.tuning_cases(rehearsal):
-        *operands, cotangent = normal(case[:4], 4)
-        # A shared mask takes next to no time to draw, which leaves the kernel's own.
-        rate, shape = jnp.float32(RATE), (1, 1, case[1], case[1])
-        dropout = Dropout(jax.random.key_data(KEY), rate, 1 / (1 - rate), shape)
-        call = Call(*operands, Spec(Visibility(), Scoring(jnp.float32(case[3] ** -0.5))), dropout)
-        saved = call, jax.jit(passes.forward)(call), Cotangents(cotangent, None)
-        tunings = Tunings(*map(changed, choose(call)))
-        runs = {
-            "forward": (functools.partial(passes.forward, tunings=tunings), call),
-            "queries": (functools.partial(backward, "query", tunings), *saved),
-            "keys": (functools.partial(backward, "key", tunings), *saved),
-        }
-        for kernel, run in runs.items():
-            name = f"{plan.label(case)}, {kernel}"
-            report(f"{name}: setting", repr(getattr(tunings, kernel)))
-            report_time(name, functools.partial(jitted, *run))
-
-
-def device(*_):
-    report("device", f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
-    report("is GPU", not ON_CPU)
+    cases = plan.attention_cases(rehearsal)
+    for case in [case for case in cases if case[-1]]:
+        functions = races.KERNEL, races.ATTENTION_FNS["XLA"]
+        kernel, xla = (jax.jit(races.attention_passes(f, case)[0]) for f in functions)
+        args = races.filled(races.attention_passes(None, case)[1:])
+        first = jax.tree.leaves(kernel(*args))
+        for got, want in zip(first, jax.tree.leaves(xla(*args)), strict=True):
+            got, want = np.float32(got), np.float32(want)
+            assert np.linalg.norm(got - want) < 0.02 * np.linalg.norm(want)
+        for _ in range(1 if rehearsal else 50):
+            assert all(map(jnp.array_equal, first, jax.tree.leaves(kernel(*args))))
 
 
 def main():
-    jobs = {job.__name__: job for job in (device, agreement, dropout, attention, step, tuning)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=jobs)
-    parser.add_argument("contender")
+    parser.add_argument("job", choices=["device", "agreement", *plan.TITLES])
+    parser.add_argument("--part", nargs=2, type=int, default=(0, 1))
     parser.add_argument("--rehearse", action="store_true")
-    parser.add_argument("--only-compile", action="store_true", help="to fill the cache")
     options = parser.parse_args()
     if options.rehearse:
         import jax.experimental.pallas.mosaic_gpu as plgpu
 
         plgpu.set_gpu_interpret_mode(plgpu.InterpretGPUParams())
-    jobs[options.job](options.contender, options.rehearse)
+    if options.job == "device":
+        jobs.report("device", f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
+        jobs.report("is GPU", not ON_CPU)
+    elif options.job == "agreement":
+        agreement(options.rehearse)
+    else:
+        cases = enumerate(getattr(races, options.job)(options.rehearse))
+        part, count = options.part
+        run_races(list(itertools.islice(cases, part, None, count)))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,16 @@
 """What is measured. It imports nothing, so the parent process never touches the device."""
 
 RATE = 0.1
-DROPOUT = ["jdrop", "floor", "Flax", "Flax, rbg key"]
-ATTENTION = ["kernel", "kernel, no dropout", "default", "Flax", "cuDNN, no dropout", "PyTorch"]
-STEP = ["kernel", "default", "Flax", "cuDNN, no dropout"]
-TUNING = ["as chosen", "other width", "other depth of queue", "other turn-taking"]
-
-
-def dropout_shapes(rehearsal):
-    return [(4, 256)] if rehearsal else [(8, 512, 1024), (32, 1024, 1024), (64, 56, 56, 256)]
+TITLES = {
+    "dropout": "Dropout",
+    "operations": "The other operations",
+    "attention": "Attention, B x T x H x D",
+    "patterns": "Other kinds of attention, B x T x S x H x D",
+    "step": "A training step, B x T x H x layers",
+    "tuning": "The kernels' settings, B x T x H x D",
+}
+# How many processes share each job's cases. More of them compile sooner.
+PROCESSES = {"dropout": 1, "operations": 2, "attention": 3, "patterns": 4, "step": 1, "tuning": 2}
 
 
 def attention_cases(rehearsal):
@@ -20,17 +22,9 @@ def attention_cases(rehearsal):
         (16, 1024, 16, 64, False),
         (16, 1024, 16, 64, True),
         (4, 4096, 16, 64, False),
+        (8, 2048, 8, 128, False),
         (2, 4096, 16, 128, True),
     ]
-
-
-def step_sizes(rehearsal):
-    """Examples, tokens, heads of depth 64, and layers."""
-    return [(1, 64, 1, 1)] if rehearsal else [(16, 1024, 16, 4)]
-
-
-def tuning_cases(rehearsal):
-    return [(1, 64, 1, 64, False)] if rehearsal else [(4, 2048, 16, d, False) for d in (64, 128)]
 
 
 def label(case):

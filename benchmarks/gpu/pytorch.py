@@ -4,13 +4,13 @@ import statistics
 import sys
 import time
 
-from benchmarks.gpu import plan
-from benchmarks.gpu.jobs import report
+from benchmarks.gpu import jobs, plan
 
 _BURST = 20
 
 
-def seconds(torch, back_end, case, device):
+def contender(torch, back_end, case, device):
+    """A function that times one burst of calls."""
     examples, tokens, heads, depth, is_causal = case
     *operands, cotangent = (
         torch.randn(examples, tokens, heads, depth, dtype=torch.bfloat16, device=device)
@@ -19,6 +19,7 @@ def seconds(torch, back_end, case, device):
         for _ in range(4)
     )
 
+    @torch.nn.attention.sdpa_kernel(back_end)
     def burst():
         start = time.perf_counter()
         for _ in range(_BURST):
@@ -30,30 +31,36 @@ def seconds(torch, back_end, case, device):
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / _BURST
 
-    with torch.nn.attention.sdpa_kernel(back_end):
-        burst()
-        return statistics.median(burst() for _ in range(5))
+    burst()
+    return burst
+
+
+def contenders(torch, case, rehearsal):
+    """One for each fused back end that takes the case."""
+    kinds = torch.nn.attention.SDPBackend
+    fused = kinds.FLASH_ATTENTION, kinds.CUDNN_ATTENTION, kinds.EFFICIENT_ATTENTION
+    for back_end in [kinds.MATH] if rehearsal else fused:
+        try:
+            yield contender(torch, back_end, case, "cpu" if rehearsal else "cuda")
+        except RuntimeError as error:
+            print(back_end, error)
 
 
 def main():
     rehearsal = "--rehearse" in sys.argv
+    cases = plan.attention_cases(rehearsal)
     try:
         import torch
-        from torch.nn.attention import SDPBackend
     except ImportError:
-        for case in plan.attention_cases(rehearsal):
-            report(plan.label(case), "not installed")
+        for number, case in enumerate(cases):
+            jobs.report_time(number, plan.label(case), "PyTorch", "not installed")
         return
-    fused = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
-    back_ends, device = ([SDPBackend.MATH], "cpu") if rehearsal else (fused, "cuda")
-    for case in plan.attention_cases(rehearsal):
-        times = []
-        for back_end in back_ends:
-            try:
-                times.append(seconds(torch, back_end, case, device))
-            except RuntimeError as error:
-                print(back_end, error)
-        report(plan.label(case), min(times, default="failed"))
+    with jobs.device(alone=False):
+        bursts = [list(contenders(torch, case, rehearsal)) for case in cases]
+    with jobs.device(alone=True):
+        for number, case in enumerate(cases):
+            times = [statistics.median(burst() for _ in range(7)) for burst in bursts[number]]
+            jobs.report_time(number, plan.label(case), "PyTorch", min(times, default="failed"))
 
 
 if __name__ == "__main__":
