@@ -15,7 +15,7 @@ import optax
 
 import jdrop
 from benchmarks import attention, peers, traffic
-from benchmarks.timing import KEY, RATE, both_passes, row, table
+from benchmarks.timing import COMPILED_ONLY, KEY, RATE, both_passes, row, table
 
 
 def half(*shape):
@@ -78,8 +78,9 @@ def main():
     parser.add_argument("--dump", type=Path, help="a folder for each program's kernels and HLO")
     args = parser.parse_args()
     table(
-        "Compiled for an H100, bfloat16, both passes: jdrop / its peer",
+        "Both passes in bfloat16: jdrop / its peer",
         *("program", "kernels", "with a cipher", "traffic MB", "temporary MB"),
+        device=COMPILED_ONLY,
     )
     for name, functions, arrays in programs():
         if args.only not in name:

@@ -17,6 +17,7 @@ KEY = jax.random.key(0)
 FAST_KEYS = {impl: jax.random.key(0, impl=impl) for impl in ("philox2x32", "philox4x32", "rbg")}
 FAST_KEY = FAST_KEYS["philox2x32" if ON_CPU else "rbg"]  # Where racing them all takes too long.
 RATE = 0.1
+COMPILED_ONLY = "compiled for an H100"
 _BURST_SECONDS, _DEVICE_LOOP = 0.01, 20
 
 
@@ -110,9 +111,9 @@ def processor():
     return f"{os.cpu_count()} cores of {info.get('brand_raw')}, {kind}"
 
 
-def table(title, *columns):
-    """Starts a Markdown table."""
-    device = processor() if ON_CPU else jax.devices()[0].device_kind
+def table(title, *columns, device=None):
+    """Starts a Markdown table, of this machine's figures unless a `device` is named."""
+    device = device or (processor() if ON_CPU else jax.devices()[0].device_kind)
     print(f"\n{title} (JAX {jax.__version__}, Flax {flax.__version__}, {device})\n")
     row(*columns)
     row(*["---"] * len(columns))

@@ -125,28 +125,19 @@ def beside_flax(shape):
 
 
 def main():
-    from benchmarks.timing import dims, row, table
+    from benchmarks.timing import COMPILED_ONLY, dims, row, table
 
     columns = "depth", "kernel", "without dropout", "with", "added", "spilled bytes"
-    table("Instructions in each kernel's loop, compiled for an H100", *columns)
+    table("Instructions in each kernel's loop", *columns, device=COMPILED_ONLY)
     for depth in (64, 128):
         plain, dropping = plain_kernels(depth, 0.0), plain_kernels(depth, 0.1)
         for name in KERNELS:
             before, after = (kernels[name].loops[0].total() for kernels in (plain, dropping))
             spilled = plain[name].spilled_bytes + dropping[name].spilled_bytes
             row(depth, name, before, after, f"{after / before - 1:.0%}", spilled)
-    table(
-        "Both passes, compiled for an H100. jdrop's figures are shares of Flax's",
-        *(
-            "B x T x H x D",
-            "Flax's GB",
-            "default",
-            "kernel",
-            "Flax's temporary MB",
-            "default",
-            "kernel",
-        ),
-    )
+    shares = "default", "kernel"
+    columns = "B x T x H x D", "Flax's GB", *shares, "Flax's temporary MB", *shares
+    table("Both passes. jdrop's figures are shares of Flax's", *columns, device=COMPILED_ONLY)
     for shape in SHAPES:
         *ours, flaxs = beside_flax(shape)
         moved = [f"{cost.traffic / flaxs.traffic:.2f}" for cost in ours]
