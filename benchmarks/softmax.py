@@ -12,6 +12,7 @@ import optax
 import jdrop
 from benchmarks.core import floor
 from benchmarks.timing import (
+    COMPILED_ONLY,
     KEY,
     both_passes,
     dims,
@@ -114,8 +115,9 @@ def compile_for_h100():
         return optaxs(logits.astype(np.float32), labels)
 
     table(
-        "Loss plus gradients compiled for an H100, bfloat16",
+        "Loss plus gradients, bfloat16",
         *("program", "temporary MB, jdrop / Optax", "GB moved, jdrop / Optax"),
+        device=COMPILED_ONLY,
     )
     for shape in [(4096, 32000), (8, 21, 256, 256)]:
         losses = map(jax.value_and_grad, (ours, widened_optaxs))
