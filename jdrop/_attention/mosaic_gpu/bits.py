@@ -63,12 +63,17 @@ def _stream_words(dropout: Dropout, origin: Origin, slab: Slab, axis: int) -> Ar
     return (low >> shift) | (high << 1 << (WORD - 1 - shift))
 
 
-def runs_along_rows(dropout: Dropout, slab: Slab) -> bool:
-    """Whether `draw` gives `(B, H, rows / 32, columns)`, the words that the other kernels read.
+def suits_every_kernel(dropout: Dropout) -> bool:
+    """Whether all three kernels read the same words, so that none is packed again.
 
     Reading those takes the keys' kernel longer, so a mask that all heads share is transposed.
     """
-    return packed_axis(dropout.shape) == slab.row_axis == KEYS and dropout.shape[:2] != (1, 1)
+    return packed_axis(dropout.shape) == KEYS and dropout.shape[:2] != (1, 1)
+
+
+def runs_along_rows(dropout: Dropout, slab: Slab) -> bool:
+    """Whether `draw` gives `(B, H, rows / 32, columns)`, the words that the other kernels read."""
+    return slab.row_axis == KEYS and suits_every_kernel(dropout)
 
 
 def draw(dropout: Dropout, origin: Origin, slab: Slab) -> Array:

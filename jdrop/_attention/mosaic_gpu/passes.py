@@ -18,7 +18,6 @@ from jdrop._attention.mosaic_gpu.sweep import Block, Inputs, Outputs, launch
 from jdrop._attention.mosaic_gpu.tuning import BLOCK, Tuning, choose
 from jdrop._attention.spec import Scoring, Spec
 from jdrop._core import meshes
-from jdrop._stream.packing import packed_axis
 
 # A tiled copy moves whole groups of this many rows.
 _COPIED_ROWS = 8
@@ -56,8 +55,8 @@ def _bytes_a_weight(call: Call) -> float:
         needed += examples * heads * 16 / BLOCK**2
     if call.dropout is not None:
         masks = math.prod(map(min, call.dropout.shape[:2], (examples, heads)))
-        # Words that are packed along another axis are held twice: as drawn, and packed again.
-        needed += masks / (8 if packed_axis(call.dropout.shape) == KEYS else 4)
+        # Otherwise the words are held twice: as they are drawn, and packed again.
+        needed += masks / (8 if bits.suits_every_kernel(call.dropout) else 4)
     return needed
 
 

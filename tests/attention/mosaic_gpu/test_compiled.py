@@ -106,6 +106,11 @@ def test_memory_is_linear():
     assert traffic.measure(dropping, KEY, *long).temporaries < 1e9
 
 
+def test_a_shared_mask_and_its_transpose_fit_one_slab():
+    shared = functools.partial(dropping, broadcast_dropout=True)
+    assert traffic.measure(shared, KEY, *arrays(98304, 64, examples=1, heads=1)).temporaries < 4e8
+
+
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize(
     ("shape", "limits"),
