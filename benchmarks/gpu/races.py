@@ -13,6 +13,7 @@ import jdrop.nnx
 from benchmarks import core, h100, timing
 from benchmarks.gpu import plan
 from benchmarks.gpu.plan import RATE
+from benchmarks.patterns import soft_cap
 from benchmarks.timing import KEY, ON_CPU, both_passes, jitted
 
 RBG = timing.FAST_KEYS["rbg"]
@@ -105,10 +106,6 @@ def attention(rehearsal):
                 for name, function in ATTENTION_FNS.items()
             },
         )
-
-
-def soft_cap(logits, *_):
-    return 30 * jnp.tanh(logits / 30)
 
 
 def patterns(rehearsal):

@@ -149,9 +149,9 @@ class Operand:
             return self.data.at[*at, pl.ds(tile * (columns // WORD), columns // WORD), rows]
         if self.form == Form.BIT_OF_ROWS:
             return self.data.at[*at, pl.ds(block * (BLOCK // WORD), BLOCK // WORD), part]
-        return (
-            self.data.at[*at, rows, part] if self.form == Form.WEIGHT else self.data.at[*at, part]
-        )
+        if self.form == Form.WEIGHT:
+            return self.data.at[*at, rows, part]
+        return self.data.at[*at, part]
 
     def read_fixed(self, example: Array, head: Array, first_row: Array, columns: int) -> Array:
         """The scalar or the tile of an operand that is not streamed."""
